@@ -1,0 +1,1 @@
+"""One module a command: parse, call one library function, report."""

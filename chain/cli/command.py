@@ -1,0 +1,210 @@
+"""What every command shares: Kaldi's argument syntax, help, log lines and exit codes.
+
+    @command("chain-decode", example="chain-decode exp/chain exp/graph data/test exp/decode")
+    def main(exp_dir: Path, out_dir: Path, words: str | None = None, *, opts: DecodeOptions) -> int | None:
+        '''The description that --help shows.'''
+
+Positional parameters are the command's arguments: a `Path` is a literal file name and a `str` is passed as
+typed. Each keyword-only parameter is an options class (`chain.options`), with its own defaults if it has a
+default. The exit status is the returned value, 1 for a usage error, and 255, as Kaldi's, for any other.
+"""
+
+import difflib
+import fnmatch
+import inspect
+import logging
+import shlex
+import sys
+import textwrap
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from chain import __version__
+from chain.errors import ChainError, OptionError
+from chain.options import (
+    Option,
+    format_value,
+    list_options,
+    option,
+    read_config,
+    split_option,
+    with_options,
+)
+
+logger = logging.getLogger("chain")
+
+EXIT_USAGE, EXIT_FAILURE, EXIT_INTERRUPTED = 1, 255, 130
+
+
+@dataclass(frozen=True)
+class StandardOptions:
+    config: Path | None = option(None, "File of options, one --name=value a line; the command line wins")
+    verbose: int = option(0, "1 or more logs more detail")
+    print_args: bool = option(True, "Log the version and the command line")
+    help: bool = option(False, "Show this help")
+    version: bool = option(False, "Show the version")
+
+
+class KaldiFormatter(logging.Formatter):
+    """`LOG (program[version]:function():file:line) message`, the form that Kaldi's scripts search."""
+
+    def __init__(self, program: str) -> None:
+        super().__init__()
+        self.program = program
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = {logging.DEBUG: "VLOG[1]", logging.INFO: "LOG"}.get(record.levelno, record.levelname)
+        if self.program.startswith("nnet3-"):
+            place = f"[{__version__}]:{record.funcName}():{record.filename}:{record.lineno}"
+        else:
+            place = ""
+        return f"{level} ({self.program}{place}) {record.getMessage()}"
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command's entry point: call it with the arguments, or none for `sys.argv`, to get the exit status."""
+
+    name: str
+    example: str
+    ignored: Sequence[str]
+    function: Callable[..., int | None]
+
+    def __call__(self, argv: Sequence[str] | None = None) -> int:
+        words = list(sys.argv[1:] if argv is None else argv)
+        handler = logging.StreamHandler()
+        handler.setFormatter(KaldiFormatter(self.name))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            return self._parse_and_run(words)
+        except (ChainError, OSError) as error:
+            logger.error("%s", _one_line(error))
+            return EXIT_FAILURE
+        except KeyboardInterrupt:
+            logger.error("interrupted")
+            return EXIT_INTERRUPTED
+        finally:
+            logger.removeHandler(handler)
+
+    def usage(self) -> str:
+        return " ".join([self.name, "[options]", *map(_placeholder, self._arguments())])
+
+    def help(self) -> str:
+        lines = [
+            inspect.getdoc(self.function) or "",
+            "",
+            f"Usage:  {self.usage()}",
+            f" e.g.:  {self.example}",
+        ]
+        for title, groups in (
+            ("Options", self._groups().values()),
+            ("Standard options", [StandardOptions()]),
+        ):
+            entries = {entry.name: entry for opts in groups for entry in list_options(opts)}
+            if entries:
+                lines += ["", f"{title}:", *map(_help_entry, entries.values())]
+        if self.ignored:
+            names = ", ".join(f"--{name}" for name in self.ignored)
+            lines += ["", textwrap.fill(f"Accepted, with no effect: {names}", 100, break_on_hyphens=False)]
+        return "\n".join(lines)
+
+    def _parse_and_run(self, words: list[str]) -> int:
+        values, arguments = _split_words(words)
+        standard = with_options(StandardOptions(), values)
+        if standard.help or standard.version:
+            print(self.help() if standard.help else __version__)
+            return 0
+        if standard.config is not None:
+            values = read_config(standard.config) | values
+            standard = with_options(standard, values)
+        self._check_names(values)
+        groups = {name: with_options(opts, values) for name, opts in self._groups().items()}
+        if not self._accepts(len(arguments)):
+            if words:
+                logger.error("%d arguments given; the usage is: %s", len(arguments), self.usage())
+            else:
+                print(self.help(), file=sys.stderr)
+            return EXIT_USAGE
+        if standard.verbose > 0:
+            logger.setLevel(logging.DEBUG)
+        if standard.print_args:
+            logger.info("chain version %s: %s", __version__, shlex.join([self.name, *words]))
+        return self.function(*self._convert(arguments), **groups) or 0
+
+    def _arguments(self) -> list[inspect.Parameter]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return [parameter for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
+
+    def _groups(self) -> dict[str, Any]:
+        hints = typing.get_type_hints(self.function)
+        return {
+            name: hints[name]() if parameter.default is parameter.empty else parameter.default
+            for name, parameter in inspect.signature(self.function).parameters.items()
+            if parameter.kind == parameter.KEYWORD_ONLY
+        }
+
+    def _accepts(self, count: int) -> bool:
+        try:
+            inspect.Signature(self._arguments()).bind(*range(count))
+        except TypeError:
+            return False
+        return True
+
+    def _convert(self, arguments: list[str]) -> list[str | Path]:
+        hints = typing.get_type_hints(self.function)
+        kinds = [hints[parameter.name] for parameter in self._arguments()]
+        kinds += kinds[-1:] * len(arguments)
+        return [
+            Path(word) if kind in (Path, Path | None) else word
+            for word, kind in zip(arguments, kinds, strict=False)
+        ]
+
+    def _check_names(self, values: dict[str, str]) -> None:
+        groups = [*self._groups().values(), StandardOptions()]
+        known = [entry.name for opts in groups for entry in list_options(opts)]
+        for name in values:
+            if name in known or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.ignored):
+                continue
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"did you mean --{close[0]}?" if close else f"see {self.name} --help"
+            raise OptionError(f"--{name} is not an option of {self.name}; {remedy}")
+
+
+def command(
+    name: str, *, example: str, ignored: Sequence[str] = ()
+) -> Callable[[Callable[..., int | None]], Command]:
+    """Make a function a command. `ignored` lists options, as glob patterns, that only tune Kaldi's internals."""
+    return lambda function: Command(name, example, ignored, function)
+
+
+def _split_words(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The options and the arguments. Everything after a lone `--` is an argument."""
+    end = words.index("--") if "--" in words else len(words)
+    spelled = ["--help" if word == "-h" else word for word in words[:end]]
+    values = dict(split_option(word) for word in spelled if word.startswith("--"))
+    return values, [word for word in spelled if not word.startswith("--")] + words[end + 1 :]
+
+
+def _placeholder(parameter: inspect.Parameter) -> str:
+    name = parameter.name.upper()
+    if parameter.kind == parameter.VAR_POSITIONAL:
+        return f"{name}..."
+    return name if parameter.default is parameter.empty else f"[{name}]"
+
+
+def _help_entry(entry: Option) -> str:
+    literal = typing.get_origin(entry.kind) is Literal
+    kind = "|".join(typing.get_args(entry.kind)) if literal else entry.kind.__name__.upper()
+    default = "" if entry.value in (None, "") else f" (default: {format_value(entry.value)})"
+    text = textwrap.fill(entry.help + default, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return f"  --{entry.name}={kind}\n{text}"
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

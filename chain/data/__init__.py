@@ -1,0 +1,1 @@
+"""Data folders, features, i-vectors, augmentation, examples and batching."""

@@ -1,0 +1,1 @@
+"""Kaldi's streams, tables and specifiers; FSTs as flat arrays."""

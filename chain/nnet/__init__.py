@@ -1,0 +1,1 @@
+"""The nnet3 graph: components, descriptors, xconfig, compiler, executor and update."""

@@ -1,0 +1,1 @@
+"""The LF-MMI objective: denominator, numerators and their kernels."""

@@ -1,0 +1,1 @@
+"""The training step, stages, schedules, checkpoints and parallel jobs."""
