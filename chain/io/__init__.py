@@ -1,1 +1,1 @@
-"""Kaldi's streams, tables and specifiers; FSTs as flat arrays."""
+"""Kaldi streams, tables and specifiers; FSTs and lattices as flat arrays."""

@@ -1,0 +1,106 @@
+"""Text files that people type: lines of fields, keyed lines and symbol tables.
+
+Files are UTF-8. A byte-order mark, CRLF, tabs, blank lines and spaces at the ends of a line change nothing.
+As in Kaldi, only ASCII white space separates fields, so a word may hold any other character.
+"""
+
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from chain.errors import FormatError
+from chain.io.files import Name, describe, open_input, open_output
+
+MAX_LINE_CHARACTERS = 1 << 24
+MAX_SYMBOL_ID = 2**31 - 1
+
+_BLANKS = " \t\n\r\v\f"
+_SEPARATOR = re.compile(f"[{_BLANKS}]+")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+def split_fields(text: str, maxsplit: int = 0) -> list[str]:
+    text = text.strip(_BLANKS)
+    return _SEPARATOR.split(text, maxsplit) if text else []
+
+
+def read_lines(path: Name, maxsplit: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """The number, from 1, and the fields of each line that is not blank. `maxsplit` is as in `re.split`."""
+    with open_input(path) as file:
+        lines = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+        for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if _NOT_TEXT.search(line):
+                raise FormatError(f"{describe(path)}:{number}: is not UTF-8 text; save the file as UTF-8")
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise FormatError(f"{describe(path)}:{number}: is over {MAX_LINE_CHARACTERS} characters long")
+            if fields := split_fields(line, maxsplit):
+                yield number, fields
+        lines.detach()
+
+
+def read_keyed(path: Name) -> dict[str, str]:
+    """First field -> the rest of its line, which may be empty; in the file's order."""
+    rests: dict[str, str] = {}
+    for number, (key, *rest) in read_lines(path, maxsplit=1):
+        if key in rests:
+            raise FormatError(f"{describe(path)}:{number}: the key {key} occurs twice; keep one of its lines")
+        rests[key] = rest[0] if rest else ""
+    return rests
+
+
+def write_lines(path: Name, lines: Iterable[str]) -> None:
+    with open_output(path) as file:
+        for line in lines:
+            file.write(f"{line}\n".encode())
+
+
+class SymbolTable(Mapping[str, int]):
+    """Symbols and their ids, one to one, as in `words.txt`: `table[symbol]` and `table.symbol(id)`."""
+
+    def __init__(self, symbols: Iterable[str] = ()) -> None:
+        """Number `symbols` from 0."""
+        self._ids: dict[str, int] = {}
+        self._symbols: dict[int, str] = {}
+        self.next_id = 0
+        for symbol in symbols:
+            self.add(symbol)
+
+    @classmethod
+    def read(cls, path: Name) -> "SymbolTable":
+        table = cls()
+        for number, fields in read_lines(path):
+            where = f"{describe(path)}:{number}"
+            if len(fields) != 2 or not re.fullmatch("[0-9]{1,10}", fields[1]) or int(fields[1]) > MAX_SYMBOL_ID:
+                raise FormatError(f"{where}: expected a symbol and its number, such as 'hello 12'")
+            symbol, id = fields[0], int(fields[1])
+            if symbol in table._ids:
+                raise FormatError(f"{where}: the symbol {symbol} occurs twice; keep one of its lines")
+            if id in table._symbols:
+                raise FormatError(f"{where}: {symbol} and {table.symbol(id)} share the number {id}")
+            table._insert(symbol, id)
+        return table
+
+    def write(self, path: Name) -> None:
+        write_lines(path, (f"{symbol} {id}" for id, symbol in sorted(self._symbols.items())))
+
+    def add(self, symbol: str) -> int:
+        """The symbol's id; a new symbol gets the one above the highest."""
+        if symbol not in self._ids:
+            self._insert(symbol, self.next_id)
+        return self._ids[symbol]
+
+    def symbol(self, id: int) -> str:
+        return self._symbols[id]
+
+    def _insert(self, symbol: str, id: int) -> None:
+        self._ids[symbol], self._symbols[id] = id, symbol
+        self.next_id = max(self.next_id, id + 1)
+
+    def __getitem__(self, symbol: str) -> int:
+        return self._ids[symbol]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
