@@ -47,7 +47,9 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
             thread.join(timeout=2)
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int, depth: int) -> Generator[R, None, None]:
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], workers: int, depth: int
+) -> Generator[R, None, None]:
     """`map(function, items)` on `workers` threads, with at most `depth` results under way or waiting."""
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(workers)

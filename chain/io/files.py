@@ -169,7 +169,9 @@ def _writing(name: str) -> Iterator[None]:
         raise
     except OSError as error:
         remedies = {errno.ENOSPC: "; free some disk space", errno.ENOENT: "; create its folder first"}
-        raise ChainError(f"{name}: cannot write: {error.strerror}{remedies.get(error.errno or 0, '')}") from None
+        raise ChainError(
+            f"{name}: cannot write: {error.strerror}{remedies.get(error.errno or 0, '')}"
+        ) from None
 
 
 class _NamedOutput(io.FileIO):

@@ -37,6 +37,7 @@ MAX_DIMENSION = 1 << 28
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SMALLEST_READ, _LARGEST_READ, _TRUSTED_BYTES = 1 << 12, 1 << 20, 1 << 26
 _SPACE, _WORD = re.compile(rb"\s*"), re.compile(rb"\S*")
+_KEY, _CONTROL = re.compile(rb"([!-~]{1,1000}) "), re.compile(rb"[\0-\x1f]")
 _INT32, _UINT32, _FLOAT32, _FLOAT64 = map(struct.Struct, ("<bi", "<bI", "<bf", "<bd"))
 
 
@@ -108,7 +109,9 @@ class Reader:
     def require(self, size: int) -> None:
         """Have `size` unread bytes in the buffer, or raise."""
         if not 0 <= size <= MAX_FIELD_BYTES:
-            raise self.error(f"a size field asks for {size} bytes, so the file is damaged or past the 2 GiB limit")
+            raise self.error(
+                f"a size field asks for {size} bytes, so the file is damaged or past the 2 GiB limit"
+            )
         if not self.fill(size):
             raise self.ends_early()
 
@@ -214,6 +217,22 @@ class Reader:
             return word.decode()
         except UnicodeDecodeError:
             raise self.error(f"expected a token in UTF-8, found {shown(word)}") from None
+
+    def key(self) -> str:
+        """The next key of an archive; empty at its end."""
+        if match := _KEY.match(self.buffer, self.position):
+            self.position = match.end()
+            return match[1].decode()
+        self.binary = False
+        if not self.skip_space():
+            return ""
+        if _CONTROL.search(word := self._peek_word()):
+            raise self.error(
+                f"expected a key, found {shown(word)}; the archive is damaged or of another kind"
+            )
+        if not self.fill(len(word) + 1):
+            raise self.ends_early()
+        return self.token()
 
     def expect(self, *tokens: str) -> None:
         for token in tokens:
@@ -353,8 +372,12 @@ class Reader:
         self.require(compressed.HEADER.size)
         rows, cols = compressed.HEADER.unpack_from(self.buffer, self.position)[2:]
         if not (0 <= rows <= MAX_DIMENSION and 0 <= cols <= MAX_DIMENSION):
-            raise self.error(f"a compressed matrix claims {rows} rows and {cols} columns; the file is damaged")
-        matrix = CompressedMatrix(format, self.raw(compressed.HEADER.size + compressed.code_bytes(format, rows, cols)))
+            raise self.error(
+                f"a compressed matrix claims {rows} rows and {cols} columns; the file is damaged"
+            )
+        matrix = CompressedMatrix(
+            format, self.raw(compressed.HEADER.size + compressed.code_bytes(format, rows, cols))
+        )
         if cols == 0 and self.peek(4) == bytes(4):  # Kaldi pads an empty matrix
             self.position += 4
         return matrix

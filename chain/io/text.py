@@ -70,7 +70,11 @@ class SymbolTable(Mapping[str, int]):
         table = cls()
         for number, fields in read_lines(path):
             where = f"{describe(path)}:{number}"
-            if len(fields) != 2 or not re.fullmatch("[0-9]{1,10}", fields[1]) or int(fields[1]) > MAX_SYMBOL_ID:
+            if (
+                len(fields) != 2
+                or not re.fullmatch("[0-9]{1,10}", fields[1])
+                or int(fields[1]) > MAX_SYMBOL_ID
+            ):
                 raise FormatError(f"{where}: expected a symbol and its number, such as 'hello 12'")
             symbol, id = fields[0], int(fields[1])
             if symbol in table._ids:
