@@ -1,0 +1,1 @@
+"""Kaldi's xconfig language: one line for a layer, which expands to components and nodes."""
