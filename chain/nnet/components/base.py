@@ -32,8 +32,8 @@ DOUBLE = Codec(Reader.float64, Writer.float64)
 BOOL = Codec(Reader.boolean, Writer.boolean)
 FLAG = Codec(lambda reader: True, lambda writer, value: None)
 INTS = Codec(lambda reader: tuple(reader.int_vector().tolist()), Writer.int_vector)
-VECTOR = Codec(lambda reader: np.require(reader.vector(), requirements="CAW"), Writer.vector)
-MATRIX = Codec(lambda reader: np.require(reader.matrix(), requirements="CAW"), Writer.matrix)
+VECTOR = Codec(lambda reader: np.require(reader.vector(), requirements=["C", "W"]), Writer.vector)
+MATRIX = Codec(lambda reader: np.require(reader.matrix(), requirements=["C", "W"]), Writer.matrix)
 
 
 class Field(NamedTuple):
