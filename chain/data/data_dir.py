@@ -1,0 +1,150 @@
+"""Kaldi's data folder. Each file has one line a key, in any order:
+
+wav.scp         RECORDING  path, or a command that ends in |
+segments        UTTERANCE  RECORDING START END      in seconds; without it, recordings are utterances
+feats.scp       UTTERANCE  archive:offset
+text            UTTERANCE  WORD ...
+utt2spk         UTTERANCE  SPEAKER                  without it, each utterance is its own speaker
+conf/mfcc.conf  the settings that feats.scp was made with
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from chain.data.mfcc import MfccOptions
+from chain.data.problems import Kind, Problem, Severity
+from chain.errors import DataError
+from chain.io.text import read_lines, split_fields, write_lines
+
+DUPLICATE = Kind("duplicate keys", "give each key one line", Severity.FATAL)
+BAD_SEGMENT = Kind("bad segments", "write UTTERANCE RECORDING START END, with a recording of wav.scp")
+NO_SPEAKER = Kind(
+    "utterances without a speaker", "each counts as its own; add them to utt2spk", Severity.NOTE
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """`audio` and `features` are Kaldi's extended file names. `end` is None for the end of the recording.
+
+    A perturbed copy has a `speed` and a `volume`, and a key that is `prefix` and then the original's.
+    """
+
+    key: str
+    speaker: str
+    words: tuple[str, ...] | None = None
+    audio: str | None = None
+    features: str | None = None
+    recording: str | None = None
+    start: float = 0.0
+    end: float | None = None
+    speed: float = 1.0
+    volume: float = 1.0
+    prefix: str = ""
+
+    @property
+    def source_key(self) -> str:
+        return self.key.removeprefix(self.prefix)
+
+
+@dataclass(frozen=True)
+class DataDir:
+    """Every utterance that any of the files names, sorted by key. `check_data` finds the usable ones.
+
+    Where `has_features` is set, features are read and the audio is left alone. `problems` are those that
+    show in the files' text.
+    """
+
+    path: Path
+    utterances: tuple[Utterance, ...]
+    has_audio: bool
+    has_features: bool
+    has_text: bool
+    mfcc: MfccOptions | None = None
+    problems: tuple[Problem, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> "DataDir":
+        if not path.is_dir():
+            raise DataError(f"{path}: no such folder; expected a data folder with wav.scp or feats.scp")
+        problems: list[Problem] = []
+        wavs, segments, features, text, speakers = (
+            _read_file(path / name, problems)
+            for name in ("wav.scp", "segments", "feats.scp", "text", "utt2spk")
+        )
+        sources = _audio_sources(wavs, segments, problems)
+        utterances = []
+        for key in sorted({*(segments or wavs), *features, *text}):
+            if speakers and not speakers.get(key):
+                problems.append(Problem(NO_SPEAKER, key, "not in utt2spk"))
+            words = tuple(split_fields(text[key])) if key in text else None
+            recording, start, end = sources.get(key, (None, 0.0, None))
+            audio = wavs[recording] if recording else None
+            speaker = speakers.get(key) or key
+            utterances.append(Utterance(key, speaker, words, audio, features.get(key), recording, start, end))
+        if not utterances:
+            raise DataError(f"{path}: no utterances; a data folder needs lines in wav.scp or feats.scp")
+        conf = path / "conf/mfcc.conf"
+        mfcc = MfccOptions.read(conf) if features and conf.exists() else None
+        return cls(path, tuple(utterances), bool(wavs), bool(features), bool(text), mfcc, tuple(problems))
+
+    def __len__(self) -> int:
+        return len(self.utterances)
+
+    def subset(self, keys: Iterable[str]) -> "DataDir":
+        wanted = set(keys)
+        return dataclasses.replace(self, utterances=tuple(u for u in self.utterances if u.key in wanted))
+
+    def write(self, folder: Path) -> None:
+        """Write the text files that describe the audio, transcripts and speakers into a new folder."""
+        spk2utt: dict[str, list[str]] = {}
+        for utterance in self.utterances:
+            spk2utt.setdefault(utterance.speaker, []).append(utterance.key)
+        with_audio = [u for u in self.utterances if u.audio is not None]
+        files = {
+            "wav.scp": {f"{u.recording}": f"{u.audio}" for u in with_audio},
+            "text": {u.key: " ".join(u.words) for u in self.utterances if u.words is not None},
+            "utt2spk": {u.key: u.speaker for u in self.utterances},
+            "spk2utt": {speaker: " ".join(keys) for speaker, keys in spk2utt.items()},
+        }
+        if any((u.recording, u.start, u.end) != (u.key, 0.0, None) for u in with_audio):
+            files["segments"] = {u.key: f"{u.recording} {u.start} {u.end or -1}" for u in with_audio}
+        for name, entries in files.items():
+            if entries:
+                write_lines(folder / name, (f"{key} {entries[key]}".rstrip(" ") for key in sorted(entries)))
+
+
+def _read_file(path: Path, problems: list[Problem]) -> dict[str, str]:
+    """The rest of each line by its key, and nothing if the file is absent."""
+    entries: dict[str, str] = {}
+    for number, (key, *rest) in read_lines(path, maxsplit=1) if path.exists() else ():
+        if key in entries:
+            problems.append(Problem(DUPLICATE, key, f"{path}:{number}"))
+        entries.setdefault(key, "".join(rest))
+    return entries
+
+
+def _audio_sources(
+    wavs: dict[str, str], segments: dict[str, str], problems: list[Problem]
+) -> dict[str, tuple[str, float, float | None]]:
+    """The recording, start and end of each utterance."""
+    if not segments or not wavs:
+        return {key: (key, 0.0, None) for key, name in wavs.items() if name}
+    sources = {}
+    for key, rest in sorted(segments.items()):
+        try:
+            recording, start_text, end_text = split_fields(rest)
+            start, end = float(start_text), float(end_text)
+        except ValueError:
+            problems.append(Problem(BAD_SEGMENT, key, f"found {rest[:60]!r}"))
+            continue
+        if not wavs.get(recording):
+            problems.append(Problem(BAD_SEGMENT, key, f"{recording} is not in wav.scp"))
+        elif not (math.isfinite(start + end) and start >= 0 and (end > start or end == -1)):
+            problems.append(Problem(BAD_SEGMENT, key, f"from {start_text} to {end_text} s"))
+        else:
+            sources[key] = (recording, start, None if end == -1 else end)
+    return sources

@@ -1,0 +1,156 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import soundfile
+
+from chain.data.check import CheckOptions, check_data
+from chain.data.data_dir import DataDir
+from chain.data.front_end import FrontEnd, IvectorArchive
+from chain.data.mfcc import MfccOptions
+from chain.errors import DataError
+from chain.graph.lang import Lang
+from chain.graph.prepare_lang import prepare_lang
+from chain.io.holders import MATRIX
+from chain.io.table import TableWriter
+from support.audio import audio_folder, sound, write_files
+
+
+@pytest.fixture(scope="module")
+def lang(tmp_path_factory):
+    folder = write_files(tmp_path_factory.mktemp("lang"), {"lexicon.txt": ["a A", "b B I", "<UNK> SIL"]})
+    prepare_lang(folder / "lexicon.txt", folder / "lang")
+    return Lang.read(folder / "lang")
+
+
+def check(folder, front_end=None, lang=None, **opts):
+    data, report = DataDir.read(folder), folder / "skipped.txt"
+    return check_data(data, front_end or FrontEnd(), CheckOptions(**opts), lang=lang, report=report)
+
+
+def write_matrices(folder, name, matrices):
+    with TableWriter(f"ark,scp:{folder}/{name}.ark,{folder}/{name}.scp", MATRIX) as writer:
+        for key, matrix in matrices.items():
+            writer.write(key, matrix)
+
+
+@pytest.fixture
+def messy(tmp_path):
+    audio_folder(tmp_path, count=14)
+    (tmp_path / "u00.wav").unlink()
+    (tmp_path / "u01.wav").write_text("not audio")
+    soundfile.write(tmp_path / "u02.wav", sound(rate=8000), 8000)
+    soundfile.write(tmp_path / "u03.wav", sound(0.01), 16000)
+    soundfile.write(tmp_path / "u07.wav", np.column_stack([sound(), sound()]), 16000, "PCM_24")
+    (tmp_path / "u08.wav").write_bytes((tmp_path / "u08.wav").read_bytes()[:8044])
+    text = {f"u{number:02d}": "a b" for number in range(15) if number != 4}
+    text |= {"u05": "", "u06": "b " * 9, "u09": "a Zebra"}
+    return write_files(tmp_path, {"text": [f"{key} {words}" for key, words in text.items()]})
+
+
+def test_every_problem_is_reported_once_and_listed(messy, lang, caplog):
+    checked = check(messy, lang=lang, max_skipped=0.6)
+    assert (
+        list(checked.num_frames)
+        == [u.key for u in checked.data.utterances]
+        == [f"u{n:02d}" for n in range(7, 14)]
+    )
+    assert (checked.num_frames["u07"], checked.num_frames["u08"]) == (48, 23)
+    for expected in (
+        "2 unreadable utterances, skipped: u00",
+        "u02 (8000 Hz, not 16000); convert them, or pass --resample=true",
+        "shorter than one frame, skipped: u03",
+        "without a transcript, skipped: u04",
+        "empty transcripts, skipped: u05",
+        "u06 (18 phones in 16 output frames)",
+        "several channels, used: u07",
+        "cut-off audio files, used: u08",
+        "outside the lexicon, read as <UNK>: Zebra (1)",
+        "without audio, skipped: u14",
+        "8 of 15 utterances",
+    ):
+        assert caplog.text.count(expected) == 1, expected
+    listed = [line.split()[0] for line in (messy / "skipped.txt").read_text().splitlines()]
+    assert listed == list(checked.skipped) == ["u00", "u01", "u02", "u03", "u04", "u05", "u06", "u14"]
+
+
+def test_many_problems_stop_the_run_with_all_of_them(messy, lang):
+    with (messy / "utt2spk").open("a") as file:
+        file.write("u10 s1\n")
+    with pytest.raises(DataError) as caught:
+        check(messy, lang=lang, max_oov_rate=0.01)
+    for expected in (
+        "unreadable",
+        "sample rate",
+        "too short",
+        "duplicate keys, such as u10",
+        "such as Zebra",
+    ):
+        assert expected in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_duplicate_key_alone_stops_the_run(tmp_path, caplog):
+    write_files(audio_folder(tmp_path), {"text": ["u00 a", "u01 a", "u00 b"]})
+    with pytest.raises(DataError, match="duplicate keys, such as u00"):
+        check(tmp_path)
+    assert "text:3" in caplog.text
+
+
+def test_audio_is_resampled_only_on_request(tmp_path):
+    model = FrontEnd(MfccOptions.high_resolution(8000))
+    with pytest.raises(DataError, match="4 utterances at another sample rate"):
+        check(audio_folder(tmp_path), model)
+    assert check(tmp_path, model, resample=True).num_frames["u00"] == 48
+    assert not check(tmp_path, FrontEnd(dataclasses.replace(model.mfcc, allow_downsample=True))).skipped
+
+
+def test_bad_segments(tmp_path):
+    segments = ["a u00 0 0.4", "b u00 0.3 0.1", "c gone 0 1", "d u00 0 9", "e u00 zero 1", "f u00 0 nan"]
+    write_files(audio_folder(tmp_path), {"segments": segments, "text": [], "utt2spk": []})
+    checked = check(tmp_path, max_skipped=1)
+    assert checked.num_frames == {"a": 38}
+    assert [reason.split(":")[0][:13] for reason in checked.skipped.values()].count("bad segments") == 4
+    assert "reaches 9 s of 0.50 s" in checked.skipped["d"]
+
+
+def test_bad_features_and_ivectors_are_named(tmp_path):
+    good = np.ones((100, 5))
+    write_matrices(
+        tmp_path,
+        "feats",
+        {
+            "a": good,
+            "b": good * np.nan,
+            "c": good * np.inf,
+            "d": good[:, :3],
+            "e": good,
+            "f": good,
+            "g": good,
+        },
+    )
+    (tmp_path / "feats.ark").write_bytes((tmp_path / "feats.ark").read_bytes()[:-9])
+    write_matrices(tmp_path, "ivectors", {"a": good[:10], "e": good[:2]})
+    checked = check(
+        tmp_path, FrontEnd(ivectors=IvectorArchive(f"scp:{tmp_path}/ivectors.scp", 10)), max_skipped=1
+    )
+    assert (checked.num_frames, checked.feature_dim) == ({"a": 100}, 5)
+    expected = {
+        "b": "NaN",
+        "c": "NaN",
+        "d": "3 columns, not 5",
+        "e": "2 by 5",
+        "f": "no entry",
+        "g": "ends early",
+    }
+    assert all(reason in checked.skipped[key] for key, reason in expected.items())
+
+
+def test_features_of_other_settings_are_set_aside_or_refused(tmp_path):
+    write_matrices(audio_folder(tmp_path, count=1), "feats", {"u00": np.ones((48, 13))})
+    write_files(tmp_path, {"conf/mfcc.conf": ["--num-ceps=13"]})
+    model = FrontEnd(MfccOptions.high_resolution(16000))
+    assert (check(tmp_path).feature_dim, check(tmp_path, model).feature_dim) == (13, 40)
+    (tmp_path / "wav.scp").unlink()
+    with pytest.raises(DataError, match=r"mfcc\.conf: differs from the model's"):
+        check(tmp_path, model)

@@ -1,0 +1,45 @@
+"""Small data folders of generated sound."""
+
+import numpy as np
+import soundfile
+
+
+def sound(seconds=0.5, rate=16000, seed=0):
+    """int16: a tone with a wandering pitch, in noise."""
+    rng = np.random.default_rng(seed)
+    time = np.arange(round(seconds * rate)) / rate
+    tone = np.sin(2 * np.pi * rng.uniform(200, 900) * (time + 0.02 * np.sin(9 * time)))
+    return (4000 * tone + rng.normal(0, 300, len(time))).astype(np.int16)
+
+
+def write_files(folder, files):
+    """`files` maps each name to its lines."""
+    for name, lines in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return folder
+
+
+def audio_folder(folder, count=4, seconds=0.5, rate=16000, words="a b"):
+    """Utterances u00, u01, ... of two speakers."""
+    folder.mkdir(parents=True, exist_ok=True)
+    keys = [f"u{number:02d}" for number in range(count)]
+    for number, key in enumerate(keys):
+        soundfile.write(folder / f"{key}.wav", sound(seconds, rate, number), rate)
+    files = {
+        "wav.scp": [f"{key} {folder / key}.wav" for key in keys],
+        "text": [f"{key} {words}" for key in keys],
+        "utt2spk": [f"{key} s{number % 2}" for number, key in enumerate(keys)],
+    }
+    return write_files(folder, files)
+
+
+def golden_folder(golden, folder):
+    """The 8 utterances of the golden data, with their audio and settings but no features."""
+    entries = [line.split() for line in (golden / "feats/wav_ids.txt").read_text().splitlines()]
+    files = {name: (golden / "feats" / name).read_text().splitlines() for name in ("text", "utt2spk")}
+    files["wav.scp"] = [
+        f"{key} {(golden.parent / 'an4' / path).with_suffix('.flac')}" for key, path in entries
+    ]
+    files["mfcc.conf"] = [*(golden / "feats/mfcc.conf").read_text().splitlines(), "--dither=0"]
+    return write_files(folder, files)
