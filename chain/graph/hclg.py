@@ -1,0 +1,99 @@
+"""The decoding graph, built as Kaldi's `mkgraph.sh --self-loop-scale 1.0` builds it:
+
+    HCLG = self-loops(min(erase-disambig(det(H o C o push(min(det(L o G)))))))
+
+G is the grammar, L the lexicon, C adds phonetic context and H maps transition-ids to phones in context.
+"""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from chain.errors import DataError
+from chain.graph import fst_ops
+from chain.graph.folders import updated_directory
+from chain.graph.grammar import read_grammar
+from chain.graph.hmm_fst import add_self_loops, erase_disambig, h_transducer
+from chain.graph.lang import Lang
+from chain.graph.transition_model import TransitionModel
+from chain.graph.tree import Tree
+from chain.io.fst import Fst, write_fst
+from chain.io.text import write_lines
+from chain.options import option
+
+logger = logging.getLogger(__name__)
+
+# Determinizing an n-gram model shrinks L o G. Growth beyond this means that it would never end.
+_MAX_GROWTH, _MIN_STATE_LIMIT = 20, 200_000
+_COPIED = (
+    "word_boundary.*",
+    "align_lexicon.*",
+    "optional_silence.*",
+    "disambig.txt",
+    "disambig.int",
+    "silence.csl",
+)
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    remove_oov: bool = option(
+        False, "Leave the unknown word out of the graph, so that it is never recognised"
+    )
+
+
+def make_graph(
+    lang: Lang, grammar_path: Path, tree: Tree, model: TransitionModel, directory: Path, opts: GraphOptions
+) -> None:
+    """Write a graph folder: HCLG.fst, and the files of `lang` that decoding and scoring need."""
+    with updated_directory(directory) as folder:
+        grammar = read_grammar(grammar_path, lang.words)
+        if opts.remove_oov and lang.oov is not None:
+            grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
+        _report_missing_words(grammar, lang)
+        try:
+            graph = make_hclg(lang, grammar, tree, model)
+        except DataError as error:
+            raise DataError(f"{grammar_path} with {lang.directory}: {error}") from None
+        write_fst(folder / "HCLG.fst", graph, "const")
+        write_lines(folder / "num_pdfs", [str(model.num_pdfs)])
+        lang.words.write(folder / "words.txt")
+        lang.phones.write(folder / "phones.txt")
+        if directory.resolve() != lang.directory.resolve():
+            (folder / "phones").mkdir()
+            for path in (path for pattern in _COPIED for path in (lang.directory / "phones").glob(pattern)):
+                shutil.copyfile(path, folder / "phones" / path.name)
+    logger.info("Wrote %s: %d states, %d arcs", directory / "HCLG.fst", graph.num_states, graph.num_arcs)
+
+
+def make_hclg(lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel) -> Fst:
+    """Transition-ids to words."""
+    graph = _logged("L o G", fst_ops.compose(lang.lexicon_fst(disambig=True), grammar))
+    if graph.num_states == 0:
+        raise DataError("the grammar accepts no sentence that the lexicon can pronounce")
+    graph = fst_ops.determinize(graph, max_states=max(_MAX_GROWTH * graph.num_states, _MIN_STATE_LIMIT))
+    graph = _logged("LG", fst_ops.push_special(fst_ops.minimize_encoded(graph)))
+    graph, labels = fst_ops.compose_context(
+        graph, tree.context_width, tree.central_position, lang.disambig_phones
+    )
+    graph = _logged("H o CLG", fst_ops.compose(h_transducer(labels, tree, model), graph))
+    graph = fst_ops.remove_local_epsilons(erase_disambig(fst_ops.determinize(graph), model))
+    return add_self_loops(fst_ops.minimize_encoded(graph), model)
+
+
+def _logged(name: str, fst: Fst) -> Fst:
+    logger.debug("%s has %d states and %d arcs", name, fst.num_states, fst.num_arcs)
+    return fst
+
+
+def _report_missing_words(grammar: Fst, lang: Lang) -> None:
+    present = {lang.oov, *np.unique(grammar.arcs["ilabel"]).tolist()}
+    missing = [word for word, id in lang.words.items() if id not in present]
+    if missing := [word for word in missing if word not in ("<eps>", "#0", "<s>", "</s>")]:
+        logger.info(
+            "%d words of the lexicon are not in the grammar and cannot be recognised, such as: %s",
+            *(len(missing), " ".join(missing[:10])),
+        )
