@@ -1,0 +1,105 @@
+"""The denominator of the chain objective: the log-probability of all paths, and its derivative."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from chain.errors import DataError
+from chain.objective.den_cpu import CpuDenominator
+from chain.objective.den_graph import DenominatorGraph
+from chain.objective.derivative import DenominatorPass, Derivative
+from chain.objective.options import ChainTrainingOptions
+from cudamatrix.device import Array, Device, common_device, describe
+from cudamatrix.errors import ShapeError
+from cudamatrix.matrix import CuMatrix
+
+
+def denominator_pass(
+    graph: DenominatorGraph,
+    leak: float,
+    device: Device,
+    num_sequences: int,
+    num_frames: int,
+    allocate: Callable[..., Any],
+) -> DenominatorPass:
+    """The fastest back end for this graph, minibatch and device."""
+    return CpuDenominator(graph, leak, num_sequences, num_frames, allocate)
+
+
+class DenominatorComputation:
+    """Forward-backward with a leaky HMM, on the device that holds `nnet_output`.
+
+    nnet_output: float32 [T * num_sequences, pdfs], whose row t * num_sequences + n is frame t of sequence n.
+    lengths: the frames of each sequence, on the host; by default T. Later rows are ignored.
+    """
+
+    def __init__(
+        self,
+        opts: ChainTrainingOptions,
+        graph: DenominatorGraph,
+        num_sequences: int,
+        nnet_output: Array,
+        *,
+        lengths: ArrayLike | None = None,
+    ) -> None:
+        self._output = output = CuMatrix(nnet_output)
+        self._device = device = output.device
+        frames = count_frames(output, graph, num_sequences)
+        with device.selected():
+            if lengths is None:
+                self._lengths = device.xp.full(num_sequences, frames, np.int32)
+            else:
+                self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
+            leak = float(opts.leaky_hmm_coefficient)
+            self._pass = denominator_pass(graph, leak, device, num_sequences, frames, device.empty)
+        self._has_run = False
+
+    def forward(self) -> Array:
+        """The log-probability, summed over sequences: a float64 scalar on the device. NaN if an output is."""
+        with self._device.selected():
+            self._pass.forward(self._output, self._lengths)
+            self._has_run = True
+            return self._pass.log_probs.sum()
+
+    def backward(self, weight: float, nnet_output_deriv: Array) -> None:
+        """nnet_output_deriv += weight * occupancies. A sequence with a non-finite output adds nothing."""
+        deriv = CuMatrix(nnet_output_deriv)
+        if deriv.shape != self._output.shape or deriv.dtype != np.float32:
+            raise ShapeError(
+                f"the derivative is {describe(deriv.array)}, but must be {describe(self._output.array)}"
+            )
+        if not self._has_run:
+            self.forward()
+        with common_device(deriv, self._output).selected():
+            scales = self._device.xp.full(len(self._lengths), -weight, np.float32)
+            self._pass.backward(self._output, self._lengths, Derivative(deriv, scales))
+
+
+def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:
+    """T, once it is known that `output` is float32 [T * num_sequences, pdfs]."""
+    if output.num_cols != graph.num_pdfs:
+        raise DataError(
+            f"the network has {output.num_cols} outputs, but {graph.name} was read for {graph.num_pdfs} pdfs; "
+            "make both from one tree"
+        )
+    if (
+        output.dtype != np.float32
+        or not 0 < num_sequences <= output.num_rows
+        or output.num_rows % num_sequences
+    ):
+        raise ShapeError(
+            f"the network's output is {describe(output.array)}, but must be float32, with the same number of rows "
+            f"for each of {num_sequences} sequences"
+        )
+    return output.num_rows // num_sequences
+
+
+def _checked_lengths(lengths: ArrayLike, num_sequences: int, frames: int) -> np.ndarray:
+    lengths = np.asarray(lengths)
+    if lengths.shape != (num_sequences,) or not np.isin(lengths, np.arange(frames + 1)).all():
+        raise ShapeError(
+            f"lengths must be {num_sequences} whole numbers from 0 to {frames}, one for each sequence"
+        )
+    return lengths.astype(np.int32)

@@ -1,0 +1,42 @@
+"""What a denominator pass is asked to write. On a GPU this is `struct Derivative` of kernels/derivative.cuh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from chain.objective.numerator import NumeratorComputation
+from cudamatrix.device import Array
+from cudamatrix.matrix import CuMatrix
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """For frame t of sequence n, with y the output and `num` and `den` the two occupancies:
+
+        deriv      = row_weights[t * N + n] * (scales[n] * (num - den - l2 * y) - penalty * (y - clamped y))
+        posteriors = scales[n] * num
+
+    Both are zero on padded rows and where the scale is zero. Without a numerator, `deriv` is added to.
+    """
+
+    deriv: CuMatrix
+    scales: Array  # float32 [N]
+    numerator: NumeratorComputation | None = None
+    posteriors: CuMatrix | None = None
+    row_weights: Array | None = None
+    l2: float = 0.0
+    penalty: float = 0.0
+
+
+class DenominatorPass(Protocol):
+    """One back end's forward-backward, for one shape of minibatch. `lengths` is int32 [N], on the device."""
+
+    log_probs: Array  # float64 [N]
+    squares: Array  # float64 [N]: the sum of the squared outputs, so not finite if one of them is not
+
+    def forward(self, output: CuMatrix, lengths: Array) -> None:
+        """Fill `log_probs` and `squares`."""
+
+    def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
+        """Write the derivative. It may be called again."""

@@ -1,0 +1,158 @@
+"""Forward-backward over the numerators, each sequence on its own: a task on the CPU, a block on a GPU.
+
+A numerator has no leak, and the states that are likeliest so far may be unable to finish in time. So no scale
+for a whole frame keeps the states that matter in range, and alphas and betas are float64 logs.
+
+Occupancies are kept only for the pdfs that a sequence uses, as [frame, place of pdf] in units of 2^-30. Sums of
+integers do not depend on their order, so a GPU may add them atomically and still repeat bit for bit.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from chain.objective.numerator_batch import HEADER_WORDS, Capacity, read_record
+from cudamatrix.device import Array, Device
+from cudamatrix.kernel import load_kernel
+from cudamatrix.matrix import CuMatrix
+from cudamatrix.threads import parallel_for
+
+KERNELS = Path(__file__).parent / "kernels"
+ONE = 2.0**30
+NEGLIGIBLE = -25.0  # the log of a ratio that changes neither a sum in float32 nor an occupancy
+
+
+class NumeratorComputation:
+    """For batches of one shape and capacity. The other methods speak of the batch that `run` last had."""
+
+    def __init__(
+        self,
+        device: Device,
+        num_sequences: int,
+        num_frames: int,
+        capacity: Capacity,
+        allocate: Callable[..., Any],
+    ) -> None:
+        self._device, self._num_sequences = device, num_sequences
+        self._threads = 1024 if capacity.cells > 256 * num_sequences * num_frames else 512
+        self.log_probs = allocate(num_sequences, np.float64)
+        self.occupancy = allocate(capacity.cells, np.int32)
+        self.data: Array = None
+        if device.is_gpu:
+            self._workspace = allocate(capacity.cells, np.float32), *allocate((2, capacity.cells), np.float64)
+
+    def run(self, data: Array, output: CuMatrix) -> None:
+        """Fill `log_probs` and `occupancy`. `data` is a `NumeratorBatch`'s array, on the device."""
+        self.data, count = data, self._num_sequences
+        if self._device.is_gpu:
+            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_forward_backward")
+            kernel(
+                count,
+                self._threads,
+                data,
+                output,
+                output.stride,
+                *self._workspace,
+                self.occupancy,
+                self.log_probs,
+            )
+            return
+
+        def run_sequences(start: int, stop: int) -> None:
+            for sequence in range(start, stop):
+                pdfs, rows, occupancy = self._sequence(sequence)
+                scores = np.ascontiguousarray(output.array[rows][:, pdfs])
+                self.log_probs[sequence] = _forward_backward(data, count, sequence, scores, occupancy)
+
+        parallel_for(count, run_sequences, grain=4)
+
+    def write_posteriors(self, scales: Array, posteriors: CuMatrix) -> None:
+        """posteriors = scales[n] * occupancy."""
+        if self._device.is_gpu:
+            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_posteriors")
+            count = self._num_sequences
+            kernel(
+                posteriors.num_rows,
+                128,
+                self.data,
+                count,
+                self.occupancy,
+                scales,
+                posteriors,
+                posteriors.stride,
+                posteriors.num_cols,
+            )
+        else:
+            posteriors.set_zero()
+            self.add_occupancy(scales, np.ones((posteriors.num_rows // len(scales), len(scales))), posteriors)
+
+    def add_occupancy(self, scales: np.ndarray, row_weights: np.ndarray, matrix: CuMatrix) -> None:
+        """matrix += row_weights[t, n] * scales[n] * occupancy, on the CPU."""
+        for sequence in np.flatnonzero(scales).tolist():
+            pdfs, rows, occupancy = self._sequence(sequence)
+            factors = row_weights[: len(occupancy), sequence, None] * (scales[sequence] / ONE)
+            matrix.array[rows, pdfs] += factors * occupancy
+
+    def _sequence(self, sequence: int) -> tuple[np.ndarray, slice, np.ndarray]:
+        """A sequence's pdfs, its rows of the output, and its occupancies."""
+        count = self._num_sequences
+        start, num_pdfs, *_, first = self.data[
+            HEADER_WORDS * sequence : HEADER_WORDS * (sequence + 1)
+        ].tolist()
+        length = int(self.data[HEADER_WORDS * count + sequence])
+        occupancy = self.occupancy[first : first + length * num_pdfs].reshape(length, num_pdfs)
+        return self.data[start : start + num_pdfs], slice(sequence, length * count, count), occupancy
+
+
+@numba.njit(inline="always")
+def _log_add(best: float, total: float, term: float) -> tuple[float, float]:
+    """Add exp(term) to the sum total * exp(best)."""
+    if term > best:
+        return term, (total * math.exp(best - term) + 1 if best - term > NEGLIGIBLE else 1.0)
+    return best, (total + math.exp(term - best) if term - best > NEGLIGIBLE else total)
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _forward_backward(
+    data: np.ndarray, num_sequences: int, sequence: int, scores: np.ndarray, occupancy: np.ndarray
+) -> float:
+    """scores, occupancy: [L, U]. The betas replace the alphas as they go."""
+    _, final, lowest, cells, incoming, arcs_in, outgoing, arcs_out = read_record(
+        data, num_sequences, sequence
+    )
+    weights_in, weights_out = arcs_in.view(np.float32), arcs_out.view(np.float32)
+    length, values = len(scores), np.zeros(cells[-1], np.float64)
+    for t in range(length):
+        for cell in range(cells[t + 1], cells[t + 2]):
+            state, best, total = cell - cells[t + 1] + lowest[t + 1], -math.inf, 1.0
+            for arc in range(3 * incoming[state], 3 * incoming[state + 1], 3):
+                other = arcs_in[arc] - lowest[t] + cells[t]
+                if cells[t] <= other < cells[t + 1]:
+                    term = values[other] + weights_in[arc + 2] + scores[t, arcs_in[arc + 1]]
+                    best, total = _log_add(best, total, term)
+            values[cell] = best if total == 1 else best + math.log(total)
+
+    best, total, final_weights = -math.inf, 1.0, final.view(np.float32)
+    for cell in range(cells[length], cells[length + 1]):
+        beta = final_weights[cell - cells[length] + lowest[length]]
+        best, total = _log_add(best, total, values[cell] + beta)
+        values[cell] = beta
+    log_prob = best + math.log(total)
+
+    for t in range(length - 1, -1, -1):
+        for place in range(occupancy.shape[1]):
+            occupancy[t, place] = 0
+        for cell in range(cells[t], cells[t + 1]):
+            state, best, total, alpha = cell - cells[t] + lowest[t], -math.inf, 1.0, values[cell] - log_prob
+            for arc in range(3 * outgoing[state], 3 * outgoing[state + 1], 3):
+                place, other = arcs_out[arc + 1], arcs_out[arc] - lowest[t + 1] + cells[t + 1]
+                term = values[other] + weights_out[arc + 2] + scores[t, place]
+                best, total = _log_add(best, total, term)
+                if NEGLIGIBLE < alpha + term < 1:
+                    occupancy[t, place] += int(math.exp(alpha + term) * ONE + 0.5)
+            values[cell] = best if total == 1 else best + math.log(total)
+    return log_prob

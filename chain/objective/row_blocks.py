@@ -1,0 +1,130 @@
+"""A sparse matrix as blocks of rows that share their gathers.
+
+In an n-gram graph the states (b, c, d), for all d, are entered from much the same states (a, b, c). So rows of
+W, and of its transpose, fall into families with nearly the same columns. A block lists the union of its rows'
+columns, with a weight for each row, which is zero where the row lacks the column. One gather then serves all.
+"""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from chain.io.fst import offsets_of
+from chain.objective.den_graph import FactoredGraph
+
+MAX_SHARERS = 1024  # a column in more rows than this says little, and searching it would take quadratic time
+
+
+class RowBlocks(NamedTuple):
+    """Block b owns the entries `offsets[b]` to `offsets[b + 1]`. Longer blocks come first."""
+
+    rows: np.ndarray  # int32 [B, R]; the matrix's size stands for no row
+    offsets: np.ndarray  # int32 [B + 1]
+    columns: np.ndarray  # int32 [E]
+    weights: np.ndarray  # float32 [E, R]
+
+
+class BlockedGraph(NamedTuple):
+    """A factored graph, numbered so that block b of W is the states from b * R."""
+
+    forward: RowBlocks  # W
+    backward: RowBlocks  # its transpose
+    pdfs: np.ndarray  # int32 [S, 2]: entry, self-loop
+    weights: np.ndarray  # float32 [S, 4]: loop weight, initial, W initial, unused
+
+
+def blocked_graph(graph: FactoredGraph, block_rows: int) -> BlockedGraph:
+    forward = row_blocks(graph.dest, graph.source, graph.weight, graph.num_states, block_rows)
+    order = forward.rows.ravel()
+    graph, size = graph.reordered(order), len(order)
+    forward = forward._replace(
+        rows=np.arange(size, dtype=np.int32).reshape(forward.rows.shape),
+        columns=np.argsort(order).astype(np.int32)[forward.columns],
+    )
+    entering = np.bincount(graph.dest, graph.weight.astype(np.float64) * graph.initial[graph.source], size)
+    return BlockedGraph(
+        forward,
+        row_blocks(graph.source, graph.dest, graph.weight, size, block_rows),
+        np.stack([graph.entry_pdf, graph.loop_pdf], axis=1),
+        np.stack([graph.loop_weight, graph.initial, entering, np.zeros(size)], axis=1, dtype=np.float32),
+    )
+
+
+def row_blocks(
+    row: np.ndarray, column: np.ndarray, weight: np.ndarray, size: int, block_rows: int
+) -> RowBlocks:
+    """The `size` x `size` matrix with the given elements; repeated ones are summed."""
+    by_row, by_column = (
+        offsets_of(np.bincount(row, minlength=size)),
+        offsets_of(np.bincount(column, minlength=size)),
+    )
+    seeds = np.argsort(-np.diff(by_row), kind="stable")
+    rows = np.full((-(-size // block_rows), block_rows), size, np.int32)
+    _choose_blocks(
+        by_row, _grouped(column, row, by_row), by_column, _grouped(row, column, by_column), seeds, rows
+    )
+
+    place = np.argsort(rows.ravel())[row]
+    entries, entry = np.unique(place // block_rows * size + column, return_inverse=True)
+    weights = np.bincount(entry * block_rows + place % block_rows, weight, len(entries) * block_rows)
+    lengths = np.bincount(entries // size, minlength=len(rows))
+    order = np.argsort(-lengths, kind="stable")
+    moved = np.argsort(np.argsort(order)[entries // size], kind="stable")
+    return RowBlocks(
+        rows[order],
+        offsets_of(lengths[order]).astype(np.int32),
+        (entries % size).astype(np.int32)[moved],
+        weights.astype(np.float32).reshape(-1, block_rows)[moved],
+    )
+
+
+@numba.njit(cache=True, nogil=True)
+def _grouped(values: np.ndarray, keys: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """`values` in the order of their keys, given where each key's run starts."""
+    grouped, cursor = values.copy(), offsets.copy()
+    for i in range(len(keys)):
+        grouped[cursor[keys[i]]] = values[i]
+        cursor[keys[i]] += 1
+    return grouped
+
+
+@numba.njit(cache=True, nogil=True)
+def _choose_blocks(
+    by_row: np.ndarray,
+    columns: np.ndarray,
+    by_column: np.ndarray,
+    sharers: np.ndarray,
+    seeds: np.ndarray,
+    blocks: np.ndarray,
+) -> None:
+    """Start a block with the longest free row, then keep adding the row that best fits its columns."""
+    size, seed = len(seeds), 0
+    taken, shared = np.zeros(size, np.int64), np.zeros(size, np.int64)
+    candidates, column_used_by = np.zeros(size, np.int64), np.zeros(size, np.int64)
+    for block in range(len(blocks)):
+        count = 0
+        for place in range(min(blocks.shape[1], size - block * blocks.shape[1])):
+            while taken[seeds[seed]]:
+                seed += 1
+            best, best_fit = seeds[seed], -(1 << 62)
+            for row in candidates[:count]:
+                fit = 3 * shared[row] - 2 * (
+                    by_row[row + 1] - by_row[row]
+                )  # shared columns less twice the new
+                if not taken[row] and fit > best_fit:
+                    best, best_fit = row, fit
+            blocks[block, place], taken[best] = best, 1
+            for column in columns[by_row[best] : by_row[best + 1]]:
+                if (
+                    column_used_by[column] <= block
+                    and by_column[column + 1] - by_column[column] <= MAX_SHARERS
+                ):
+                    column_used_by[column] = block + 1
+                    for row in sharers[by_column[column] : by_column[column + 1]]:
+                        if shared[row] == 0:
+                            candidates[count] = row
+                            count += 1
+                        shared[row] += 1
+        for row in candidates[:count]:
+            shared[row] = 0
