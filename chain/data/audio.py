@@ -14,6 +14,7 @@ from chain.io.files import Name, locate, open_input
 MAX_SAMPLES = 1 << 31  # 37 hours at 16 kHz
 MIN_RATE, MAX_RATE = 1000, 768_000
 _INT16_SCALE = 32768
+_MAX_OVERLOAD = 10  # floats beyond this are on another scale, not merely loud
 _BLOCK = 1 << 20
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write WAV to a pipe put a size above this in the header.
 _SHORT_DATA_CHUNK = re.compile(r"^data : (\d+) \(should be \d+\)", re.MULTILINE)
@@ -27,6 +28,21 @@ class Audio:
     rate: int
     num_channels: int = 1
     is_cut_off: bool = False
+
+    @classmethod
+    def from_samples(cls, samples: np.ndarray, rate: int) -> "Audio":
+        """From int16 samples, or floats from -1 to 1."""
+        if samples.ndim != 1 or not (samples.dtype == np.int16 or samples.dtype.kind == "f"):
+            raise DataError(
+                f"expected one channel of int16 or float samples, found {samples.dtype} {samples.shape}"
+            )
+        if not MIN_RATE <= rate <= MAX_RATE:
+            raise DataError(f"the sample rate must be from {MIN_RATE} to {MAX_RATE} Hz, not {rate}")
+        if samples.dtype == np.int16:
+            return cls(samples.astype(np.float32), rate)
+        if not np.abs(samples).max(initial=0) <= _MAX_OVERLOAD:
+            raise DataError("float samples must be finite and from -1 to 1; pass int16 samples as int16")
+        return cls(samples.astype(np.float32) * _INT16_SCALE, rate)
 
     @property
     def seconds(self) -> float:

@@ -72,9 +72,6 @@ class CheckedData:
     def can_perturb(self) -> bool:
         return not self.data.has_features and not isinstance(self.front_end.ivectors, IvectorArchive)
 
-    def write_skipped(self, path: Path) -> None:
-        _write_skipped(path, self.skipped)
-
 
 @dataclass(frozen=True, slots=True)
 class _Measure:
@@ -114,7 +111,7 @@ def check_data(
         mfcc = front_end.mfcc or data.mfcc or default
         found_dim = mfcc.num_ceps
         num_frames = _audio_frames(measures, mfcc, opts.resample, problems)
-    _check_dim(found_dim, feature_dim, front_end)
+    check_feature_dim(found_dim, feature_dim, front_end)
     problems += [Problem(EMPTY, key, "no frames") for key, count in num_frames.items() if not count]
     if isinstance(front_end.ivectors, IvectorArchive):
         problems += _ivector_problems(front_end.ivectors, num_frames)
@@ -210,7 +207,7 @@ def _audio_frames(
     return {m.key: mfcc.num_frames(round(m.length * mfcc.sample_frequency / m.form)) for m in measures}
 
 
-def _check_dim(found: int, expected: int | None, front_end: FrontEnd) -> None:
+def check_feature_dim(found: int, expected: int | None, front_end: FrontEnd) -> None:
     if expected not in (None, found):
         raise DataError(f"the model takes {expected} features a frame, not {found}; give its --mfcc-config")
     extractor, stats = front_end.ivectors, front_end.cmvn.global_stats
@@ -294,7 +291,7 @@ def _report(
         if problem.kind.severity is Severity.SKIP:
             skipped.setdefault(problem.key, f"{problem.kind.title}: {problem.detail}")
     if report is not None:
-        _write_skipped(report, skipped)
+        write_skipped(report, skipped)
     if skipped:
         hours = sum(num_frames.get(key, 0) for key in skipped) * frame_seconds / 3600
         listed = "" if report is None else f"; {report} lists them"
@@ -309,8 +306,8 @@ def _report(
     return skipped
 
 
-def _write_skipped(path: Path, skipped: dict[str, str]) -> None:
-    write_lines(path, (f"{key} {' '.join(reason.split())}" for key, reason in skipped.items()))
+def write_skipped(path: Path, skipped: dict[str, str]) -> None:
+    write_lines(path, (f"{key} {' '.join(reason.split())}" for key, reason in sorted(skipped.items())))
 
 
 def _stop_if_unusable(

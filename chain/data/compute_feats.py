@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from chain.data.check import CheckedData, CheckOptions, check_data
+from chain.data.check import CheckedData, CheckOptions, check_data, write_skipped
 from chain.data.conf import write_conf
 from chain.data.data_dir import DataDir
 from chain.data.features import map_features
@@ -36,11 +36,11 @@ def compute_feats(data_dir: Path, out_dir: Path, opts: ComputeFeatsOptions) -> N
         out_dir.samefile(data_dir) or not (out_dir / "feats.ark").exists()
     ):
         raise DataError(f"{out_dir}: is a data folder already, and is not overwritten; name a new folder")
-    front_end = FrontEnd(opts.mfcc_config and MfccOptions.read(opts.mfcc_config))
+    front_end = FrontEnd(None if opts.mfcc_config is None else MfccOptions.read(opts.mfcc_config))
     checked = check_data(data, front_end, opts.check)
     with updated_directory(out_dir) as folder:
         checked.data.write(folder)
-        checked.write_skipped(folder / "skipped.txt")
+        write_skipped(folder / "skipped.txt", checked.skipped)
         _write_features(checked, folder, out_dir.resolve() / "feats.ark", opts.srand)
         for optional in ("segments", "text"):
             (out_dir / optional).unlink(missing_ok=True)

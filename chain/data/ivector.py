@@ -163,7 +163,7 @@ class _Ubm:
         return cls(constants, scaled_means, inverse)
 
     def posteriors(self, features: np.ndarray) -> np.ndarray:
-        """(..., Gaussians): the best few, less the weakest while its share is under MIN_POSTERIOR."""
+        """(..., Gaussians): the best few, less those under MIN_POSTERIOR of the best and then of the sum."""
         scores = (
             self.constants + features @ self.scaled_means.T - 0.5 * features**2 @ self.inverse_variances.T
         )
@@ -171,7 +171,8 @@ class _Ubm:
         best = np.argpartition(-scores, np.arange(keep))[..., :keep]
         best_scores = np.take_along_axis(scores, best, axis=-1)
         shares = np.exp(best_scores - best_scores[..., :1])
-        shares *= shares >= MIN_POSTERIOR * shares.cumsum(axis=-1)
+        shares *= shares > MIN_POSTERIOR
+        shares *= shares >= MIN_POSTERIOR * shares.sum(axis=-1, keepdims=True)
         posteriors = np.zeros_like(scores)
         np.put_along_axis(posteriors, best, shares / shares.sum(axis=-1, keepdims=True), axis=-1)
         return posteriors

@@ -1,0 +1,249 @@
+"""Decoding a data folder. The output folder gets
+
+text                the words of each utterance
+lat.1.gz            Kaldi's lattices, with unscaled acoustic costs
+weights.conf        the LM weight and the penalty that gave the text
+skipped.txt         the utterances that were not decoded, and why
+wer, wer.json, per_utt      given transcripts
+"""
+
+import dataclasses
+import gzip
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from chain.data.check import CheckedData, write_skipped
+from chain.data.conf import write_conf
+from chain.data.data_dir import DataDir
+from chain.data.features import network_inputs
+from chain.data.problems import Severity, by_kind, describe
+from chain.decode.graph_dir import GraphDir
+from chain.decode.model import Model, ModelOptions, needs_of
+from chain.decode.scoring import Score, Words
+from chain.decode.search import SearchOptions
+from chain.decode.weights import CANDIDATES, WEIGHTS_FILE, WeightOptions, Weights, best_candidate
+from chain.decode.word_lattice import determinize
+from chain.errors import DataError, OptionError
+from chain.experiment.folder import Experiment
+from chain.graph.folders import updated_directory
+from chain.io.background import ordered_map
+from chain.io.files import open_output
+from chain.io.holders import MATRIX
+from chain.io.stream import to_bytes
+from chain.io.table import read_table
+from chain.io.text import write_lines
+from chain.options import group, option
+from cudamatrix.threads import num_threads
+
+logger = logging.getLogger(__name__)
+
+Outputs = Iterator[tuple[str, np.ndarray]]
+
+_OPTIONAL_FILES = ("lat.1.gz", "wer", "wer.json", "per_utt")
+_QUEUED_UTTERANCES = 32  # keeps the search busy while the network runs its next batch
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    search: SearchOptions = group(SearchOptions())
+    weights: WeightOptions = group(WeightOptions())
+    dev: Path | None = option(None, "Choose the LM weight and the penalty on this data folder")
+    tune: bool = option(False, "Choose them on DATA_DIR itself, which must not be a test set")
+    write_lattices: bool = option(True, "Write OUT_DIR/lat.1.gz")
+    scores: str | None = option(None, "Table of another network's outputs (output frames by pdfs) to decode")
+    model: ModelOptions = group(ModelOptions())
+
+
+@dataclass
+class _Results:
+    """`words` has, for each utterance, its words under each of the candidate weights."""
+
+    words: dict[str, list[Words]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    incomplete: list[str] = field(default_factory=list)
+
+
+def decode(
+    exp_dir: Path, graph_dir: Path, data_dir: Path, out_dir: Path, opts: DecodeOptions
+) -> Score | None:
+    """Returns the score if the data has transcripts."""
+    started, weights = time.monotonic(), opts.weights.resolve()
+    data, dev = DataDir.read(data_dir), None if opts.dev is None else DataDir.read(opts.dev)
+    _check_request(data, dev, out_dir, opts)
+    if opts.scores is None:
+        model = Model(exp_dir, opts.model, needs_of(data, dev or data))
+        graph = GraphDir.read(graph_dir, model.transition_model)
+        checked = model.check(data)
+        outputs, results = _network_outputs(model, checked), _Results(skipped=dict(checked.skipped))
+    else:
+        transition_model = Experiment.open(exp_dir, ["transitions"]).transition_model
+        graph, results = GraphDir.read(graph_dir, transition_model), _Results()
+        outputs = _given_outputs(opts.scores, transition_model.num_pdfs, data, results)
+    with updated_directory(out_dir) as folder:
+        if dev is not None:
+            on_dev = _Results()
+            _search(graph, _network_outputs(model, model.check(dev)), CANDIDATES, opts.search, on_dev, None)
+            weights = _choose(dev, on_dev)
+        candidates = CANDIDATES if opts.tune else [weights]
+        lattices = folder / "lat.1.gz" if opts.write_lattices else None
+        _search(graph, outputs, candidates, opts.search, results, lattices)
+        weights = _choose(data, results) if opts.tune else weights
+        hypotheses = _hypotheses(results, candidates.index(weights))
+        score = _write_results(folder, data, hypotheses, results.skipped, weights, opts)
+        for name in _OPTIONAL_FILES:
+            (out_dir / name).unlink(missing_ok=True)
+    _log_summary(results, weights, time.monotonic() - started)
+    return score
+
+
+def _check_request(data: DataDir, dev: DataDir | None, out_dir: Path, opts: DecodeOptions) -> None:
+    if opts.tune + (dev is not None) + (opts.weights != WeightOptions()) > 1:
+        raise OptionError("--dev, --tune and given weights each decide the weights; use one of them")
+    if dev is not None and opts.scores is not None:
+        raise OptionError(
+            "--dev needs the network; with --scores, decode that set with --tune, then use --weights"
+        )
+    if (tuned_on := data if opts.tune else dev) is not None and not tuned_on.has_text:
+        raise DataError(f"{tuned_on.path}: has no text, and choosing weights needs transcripts")
+    if (
+        any((out_dir / name).exists() for name in ("wav.scp", "feats.scp"))
+        or out_dir.resolve() == data.path.resolve()
+    ):
+        raise DataError(f"{out_dir}: is a data folder, whose text would be overwritten; name another folder")
+
+
+def _network_outputs(model: Model, checked: CheckedData) -> Outputs:
+    for item, scores in model.outputs.compute(
+        network_inputs(checked.data, checked.front_end, model.opts.srand)
+    ):
+        yield item.utterance.key, scores
+
+
+def _given_outputs(rspecifier: str, num_pdfs: int, data: DataDir, results: _Results) -> Outputs:
+    """The table's matrices for the utterances of `data`."""
+    for kind, problems in by_kind(list(data.problems)).items():
+        if kind.severity is Severity.FATAL:
+            raise DataError(f"{data.path}: {describe(kind, problems)}")
+    wanted, others = {utterance.key for utterance in data.utterances}, 0
+    for key, scores in read_table(rspecifier, MATRIX):
+        if key not in wanted:
+            others += 1
+        elif scores.size and scores.shape[1] != num_pdfs:
+            raise DataError(
+                f"{rspecifier}: {key} has {scores.shape[1]} columns, but the model has {num_pdfs} pdfs"
+            )
+        elif not np.isfinite(scores).all():
+            raise DataError(f"{rspecifier}: {key} has scores that are NaN or infinite")
+        elif scores.size:
+            wanted.remove(key)
+            yield key, scores
+    if len(wanted) == len(data):
+        raise DataError(f"{rspecifier}: has no scores for any utterance of {data.path}")
+    if others:
+        logger.warning(
+            "%s: %d entries are not utterances of %s, and were left out", rspecifier, others, data.path
+        )
+    results.skipped |= dict.fromkeys(sorted(wanted), "no scores")
+
+
+def _search(
+    graph: GraphDir,
+    outputs: Outputs,
+    candidates: Sequence[Weights],
+    opts: SearchOptions,
+    results: _Results,
+    lattice_file: Path | None,
+) -> None:
+    def search_one(job: tuple[str, np.ndarray]) -> tuple[str, list[Words], bool, bytes]:
+        key, scores = job
+        if (lattice := graph.graph.search(scores, opts)) is None:
+            return key, [], False, b""
+        distinct: dict[Words, Words] = {}
+        words = [
+            distinct.setdefault(found := graph.best_words(lattice, weights), found) for weights in candidates
+        ]
+        entry = b""
+        if lattice_file is not None:  # each is a gzip member of its own, so that all cores compress
+            entry = f"{key} ".encode() + to_bytes(determinize(lattice, opts.lattice_beam).write)
+            entry = gzip.compress(entry, compresslevel=3, mtime=0)
+        return key, words, lattice.is_complete, entry
+
+    with ExitStack() as stack:
+        archive = None if lattice_file is None else stack.enter_context(open_output(lattice_file))
+        found = ordered_map(search_one, outputs, num_threads(), _QUEUED_UTTERANCES + num_threads())
+        for key, words, is_complete, entry in found:
+            if not words:
+                results.skipped[key] = "no path of the graph is as long as the utterance"
+                continue
+            results.words[key] = words
+            results.incomplete += [] if is_complete else [key]
+            if archive is not None:
+                archive.write(entry)
+    if not results.words:
+        raise DataError(
+            "no path of the graph is as long as any utterance; make it again with chain-make-graph"
+        )
+
+
+def _references(data: DataDir) -> dict[str, Words]:
+    return {utterance.key: utterance.words for utterance in data.utterances if utterance.words is not None}
+
+
+def _hypotheses(results: _Results, candidate: int) -> dict[str, Words]:
+    return {key: results.words[key][candidate] for key in sorted(results.words)}
+
+
+def _choose(data: DataDir, results: _Results) -> Weights:
+    best = best_candidate(_references(data), results.words)
+    chosen, default = (Score.compute(_references(data), _hypotheses(results, index)) for index in (best, 0))
+    logger.info(
+        "On %s the best weights give %.2f%% errors, and the defaults %.2f%%",
+        data.path,
+        chosen.wer,
+        default.wer,
+    )
+    return CANDIDATES[best]
+
+
+def _write_results(
+    folder: Path,
+    data: DataDir,
+    hypotheses: dict[str, Words],
+    skipped: dict[str, str],
+    weights: Weights,
+    opts: DecodeOptions,
+) -> Score | None:
+    write_lines(folder / "text", (" ".join([key, *words]) for key, words in hypotheses.items()))
+    write_conf(folder / WEIGHTS_FILE, weights)
+    write_skipped(folder / "skipped.txt", skipped)
+    if not data.has_text:
+        return None
+    references = _references(data)
+    if unscored := sorted(hypotheses.keys() - references.keys()):
+        logger.warning(
+            "%d utterances, such as %s, have no transcript and are not scored", len(unscored), unscored[0]
+        )
+    source = data.path if opts.tune else opts.dev or opts.weights.weights
+    score = Score.compute(references, hypotheses)
+    score.write(
+        folder, dataclasses.asdict(weights) | {"weights_from": source and str(source), "data": str(data.path)}
+    )
+    return score
+
+
+def _log_summary(results: _Results, weights: Weights, seconds: float) -> None:
+    if results.incomplete:
+        logger.warning(
+            "%d utterances, such as %s, reached no final state and may end in part of a word; widen --beam",
+            *(len(results.incomplete), results.incomplete[0]),
+        )
+    logger.info(
+        "Decoded %d utterances in %.1f s with LM weight %g and penalty %g; %d skipped",
+        *(len(results.words), seconds, weights.lm_weight, weights.word_ins_penalty, len(results.skipped)),
+    )

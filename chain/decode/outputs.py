@@ -1,0 +1,105 @@
+"""The network's outputs for whole utterances.
+
+Utterances are cut into chunks of one width, and chunks of any utterances fill a batch, so a few shapes serve
+all lengths. As in Kaldi, the first and last frames are repeated for context, and each chunk gets the i-vector
+of its middle frame. Without i-vectors the outputs do not depend on the width.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from chain.data.features import NetworkInput
+from chain.errors import DataError
+from chain.nnet.forward import Forward
+from chain.nnet.inputs import NnetInput
+from chain.nnet.nnet import Nnet
+from cudamatrix.device import Device
+
+FRAMES_PER_CHUNK = 150
+_CHUNKS_PER_BATCH = {False: 16, True: 128}  # on the CPU and on a GPU
+
+
+@dataclass
+class _Pending:
+    item: NetworkInput
+    scores: np.ndarray
+    chunks_left: int
+
+
+class _Chunk(NamedTuple):
+    utterance: _Pending
+    first: int  # output frame
+
+
+class OutputComputer:
+    def __init__(
+        self,
+        nnet: Nnet,
+        device: Device,
+        frame_subsampling_factor: int = 3,
+        frames_per_chunk: int = FRAMES_PER_CHUNK,
+    ) -> None:
+        self._forward = Forward(nnet, device)
+        self._factor = frame_subsampling_factor
+        self._width = -(-frames_per_chunk // self._factor)
+        self._batch_size = _CHUNKS_PER_BATCH[device.is_gpu]
+        self._num_pdfs = nnet.dim("output")
+        self._takes_ivectors = "ivector" in nnet.nodes
+        self._output_times = np.arange(self._width) * self._factor
+        left, right = nnet.context()
+        self._input_times = np.arange(-left, self._output_times[-1] + right + 1)
+
+    def compute(self, inputs: Iterable[NetworkInput]) -> Iterator[tuple[NetworkInput, np.ndarray]]:
+        """Each input, in order, with its float32 outputs (ceil(frames / factor), pdfs)."""
+        pending: deque[_Pending] = deque()
+        batch: list[_Chunk] = []
+        for item in inputs:
+            num_frames = -(-len(item.features) // self._factor)
+            firsts = range(0, num_frames, self._width)
+            pending.append(_Pending(item, np.empty((num_frames, self._num_pdfs), np.float32), len(firsts)))
+            for first in firsts:
+                batch.append(_Chunk(pending[-1], first))
+                if len(batch) == self._batch_size:
+                    self._run(batch)
+                    batch = []
+            yield from _finished(pending)
+        if batch:
+            self._run(batch)
+        yield from _finished(pending)
+
+    def _run(self, batch: list[_Chunk]) -> None:
+        padded = batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
+        inputs = {
+            "input": NnetInput(self._input_times, np.stack([self._features(c) for c in padded], axis=1))
+        }
+        if self._takes_ivectors:
+            inputs["ivector"] = NnetInput(
+                np.zeros(1, int), np.stack([self._ivector(c) for c in padded])[None]
+            )
+        outputs = self._forward.forward(inputs, self._output_times)
+        for sequence, (utterance, first) in enumerate(batch):
+            rows = utterance.scores[first : first + self._width]
+            rows[:] = outputs[: len(rows), sequence]
+            utterance.chunks_left -= 1
+
+    def _features(self, chunk: _Chunk) -> np.ndarray:
+        frames = chunk.first * self._factor + self._input_times
+        return chunk.utterance.item.features.take(frames, axis=0, mode="clip")
+
+    def _ivector(self, chunk: _Chunk) -> np.ndarray:
+        last = min(chunk.first + self._width, len(chunk.utterance.scores)) - 1
+        return chunk.utterance.item.ivector_at((chunk.first + last) * self._factor // 2)
+
+
+def _finished(pending: deque[_Pending]) -> Iterator[tuple[NetworkInput, np.ndarray]]:
+    while pending and not pending[0].chunks_left:
+        done = pending.popleft()
+        if not np.isfinite(done.scores).all():
+            raise DataError(
+                f"{done.item.utterance.key}: the network's outputs are NaN or infinite; the model is damaged"
+            )
+        yield done.item, done.scores
