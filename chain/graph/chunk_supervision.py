@@ -9,6 +9,7 @@
 4. Either is then normalised (`chain.graph.normalization`).
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,26 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.errors import DataError, OptionError
-from chain.graph.acceptors import Graph, finish, intersect, kernel, mix, new_graph, to_fst, unpack
+from chain.graph.acceptors import intersect
+from chain.graph.builder import (
+    KEYS,
+    SCRATCH,
+    Full,
+    Graph,
+    Room,
+    Workspace,
+    add_arc,
+    add_state,
+    begin,
+    build,
+    copy_out,
+    kernel,
+    mix,
+    trim,
+    unpack,
+    used,
+    with_room,
+)
 from chain.graph.determinize import determinize, minimize
 from chain.graph.hmm_expansion import HmmExpander, self_loop_ids
 from chain.graph.normalization import Normalizer
@@ -75,7 +95,8 @@ class Unroller:
         hmms = self._expander.expand(lattice.graph, "the alignment")
         allowed = np.zeros((self._phone[-1] + 1, self.num_frames(lattice)), np.bool_)
         window = opts.left_tolerance, opts.right_tolerance, opts.frame_subsampling_factor
-        return _unroll(hmms, lattice.graph, lattice.times, window, allowed, self._phone, self._label)
+        arguments = lattice.graph, lattice.times, window, allowed, self._phone, self._label
+        return build(_unroll, hmms, *arguments)
 
 
 class ChunkCompiler:
@@ -93,7 +114,7 @@ class ChunkCompiler:
         self._unroller = Unroller(tree, transition_model, opts, convert_to_pdfs=constrained)
         self._normalizer = Normalizer(normalization_fst)
         self._normalizer.check(transition_model.num_pdfs)
-        self._labels = None if constrained else PdfLabels.of(transition_model)
+        self._labels, self._constrained = PdfLabels.of(transition_model), constrained
 
     def chunks(self, lattice: PhoneLattice, starts: Sequence[int], widths: Sequence[int]) -> list[Fst | None]:
         """The numerators of chunks given in output frames: epsilon-free, normalised, with labels pdf + 1.
@@ -102,40 +123,86 @@ class ChunkCompiler:
         """
         num_frames = self._unroller.num_frames(lattice)
         spans = np.array([starts, widths], np.int64).cumsum(axis=0)
-        if not ((0 <= spans[0]) & (spans[0] < spans[1]) & (spans[1] <= num_frames)).all():
+        if not ((spans[0] >= 0) & (spans[0] < spans[1]) & (spans[1] <= num_frames)).all():
             raise DataError(
                 f"chunks at {list(starts)} of widths {list(widths)} do not fit {num_frames} frames"
             )
         graph = self._unroller.unroll(lattice)
         if not len(graph.final):
             return [None] * len(starts)
-        if self._labels is None:
-            graphs = _constrained_chunks(graph, spans, self._normalizer.graph)
+        arguments = graph, frame_starts(graph), spans, self._constrained, self._labels, self._normalizer.graph
+        places = np.zeros((len(starts) + 1, 2), np.int64)
+
+        def attempt(room: Room) -> list[Fst | None]:
+            _chunks(*arguments, room.spare, room.out, places, room.work)
+            num_states, num_arcs = places[-1]
+            room.out.offsets[num_states] = num_arcs
+            offsets, arcs, final = copy_out(room.out, num_states)
+            return [
+                Fst(0, offsets[state:end], arcs[arc:last], final[state : end - 1]) if last > arc else None
+                for (state, arc), (end, last) in itertools.pairwise(places.tolist())
+            ]
+
+        return with_room(attempt)
+
+
+def frame_starts(graph: Graph) -> np.ndarray:
+    """[frames + 2]: the first state of each frame boundary, then the number of states.
+
+    Empty unless every arc takes one frame, and the states are in order of time and all on complete paths.
+    """
+    starts, is_entered = np.zeros((2, len(graph.final) + 2), np.int64)
+    return starts[: _frame_starts(graph, starts, is_entered)]
+
+
+@kernel
+def _frame_starts(graph: Graph, starts: np.ndarray, is_entered: np.ndarray) -> int:
+    t, starts[1], is_entered[0] = 0, 1, 1
+    while starts[t] < starts[t + 1] <= len(graph.final):
+        end = starts[t + 2] = starts[t + 1]
+        for state in range(starts[t], end):
+            has_arcs = graph.offsets[state] < graph.offsets[state + 1]
+            if not is_entered[state] or has_arcs != (end < len(graph.final)):
+                return 0
+            for index in range(graph.offsets[state], graph.offsets[state + 1]):
+                label, _, _, target = unpack(graph.arcs[index])
+                if target < end or label == 0:
+                    return 0
+                starts[t + 2], is_entered[target] = max(starts[t + 2], target + 1), 1
+        t += 1
+    return t + 1
+
+
+@kernel
+def _chunks(
+    graph: Graph,
+    starts: np.ndarray,
+    spans: np.ndarray,
+    constrained: bool,
+    labels: PdfLabels,
+    normalization: Graph,
+    spare: tuple[Graph, Graph],
+    out: Graph,
+    places: np.ndarray,
+    work: Workspace,
+) -> None:
+    """Chunk n goes to `out` from the state and arc `places[n]` on, with one unused state after it."""
+    a, b = spare
+    for n in range(spans.shape[1]):
+        state, arc = places[n, 0], places[n, 1]
+        if state >= len(out.final):
+            raise Full
+        chunk = Graph(out.offsets[state:], out.arcs[arc:], out.final[state:-1])
+        if constrained:
+            size = cut(graph, starts, spans[0, n], spans[1, n], b, work)
+            size = intersect(used(b, size), normalization, a, work)
         else:
-            graphs = _unconstrained_chunks(graph, spans, self._labels, self._normalizer.graph)
-        return [to_fst(chunk) if len(chunk.final) else None for chunk in graphs]
-
-
-@kernel
-def _constrained_chunks(graph: Graph, spans: np.ndarray, normalization: Graph) -> list[Graph]:
-    firsts = first_states(graph)
-    return [
-        minimize(determinize(intersect(cut(graph, firsts, spans[0, n], spans[1, n]), normalization)))
-        for n in range(spans.shape[1])
-    ]
-
-
-@kernel
-def _unconstrained_chunks(
-    graph: Graph, spans: np.ndarray, labels: PdfLabels, normalization: Graph
-) -> list[Graph]:
-    firsts = first_states(graph)
-    return [
-        intersect(
-            minimize(determinize(relax(graph, firsts, spans[0, n], spans[1, n], labels))), normalization
-        )
-        for n in range(spans.shape[1])
-    ]
+            size = relax(graph, starts, spans[0, n], spans[1, n], labels, a, work)
+        size = determinize(used(a, size), b, work)
+        size = minimize(used(b, size), chunk if constrained else a, work)
+        if not constrained:
+            size = intersect(used(a, size), normalization, chunk, work)
+        places[n + 1, 0], places[n + 1, 1] = state + size + 1, arc + chunk.offsets[size]
 
 
 @kernel
@@ -147,108 +214,88 @@ def _unroll(
     allowed: np.ndarray,
     phone_of: np.ndarray,
     label_of: np.ndarray,
-) -> Graph:
+    out: Graph,
+    work: Workspace,
+) -> int:
     """window: left and right tolerance, and subsampling factor. allowed: all False [phones, output frames]."""
     left, right, factor = window
     num_frames = allowed.shape[1]
     for state in range(len(times)):
         for index in range(phones.offsets[state], phones.offsets[state + 1]):
             phone, _, _, target = unpack(phones.arcs[index])
-            begin, end = max(0, times[state] - left), times[target] + right
-            for t in range(-(-begin // factor), min(num_frames, -(-end // factor))):
+            first, end = max(0, times[state] - left), times[target] + right
+            for t in range(-(-first // factor), min(num_frames, -(-end // factor))):
                 allowed[phone, t] = True
 
-    arcs, states = new_graph()
-    latest = np.full(len(hmms.final), -1)  # each state's most recent copy
-    copies = [0]  # the state of `hmms` that each state of the result is a copy of
-    for t in range(num_frames):
-        first_new = len(copies)
-        while len(states) < first_new:
-            state = copies[len(states)]
-            for index in range(hmms.offsets[state], hmms.offsets[state + 1]):
+    begin(hmms, out, work.ints)
+    original, latest = work.ints[KEYS], work.ints[SCRATCH]  # a copy's state in `hmms`; a state's newest copy
+    for state in range(len(hmms.final)):
+        latest[state] = -1
+    num_done, size = 0, min(1, len(hmms.final))
+    for t in range(num_frames + 1):
+        first_new = size
+        for state in range(num_done, first_new):
+            add_state(out, state, np.inf if t < num_frames else 0.0 + hmms.final[original[state]])
+            for index in range(hmms.offsets[original[state]], hmms.offsets[original[state] + 1]):
                 label, _, weight, target = unpack(hmms.arcs[index])
-                if allowed[phone_of[label], t]:
+                if t < num_frames and allowed[phone_of[label], t]:
                     if latest[target] < first_new:
-                        latest[target] = len(copies)
-                        copies.append(target)
-                    arcs.append((label_of[label], label_of[label], weight, latest[target]))
-            states.append((len(arcs), np.inf))
-    while len(states) < len(copies):
-        states.append((len(arcs), 0.0 + hmms.final[copies[len(states)]]))
-    return finish(arcs, states)
+                        if size == len(original):
+                            raise Full
+                        latest[target], original[size] = size, target
+                        size += 1
+                    add_arc(out, state, (label_of[label], label_of[label], weight, latest[target]))
+        num_done = first_new
+    return trim(out, size, work.ints)
 
 
 @kernel
-def first_states(graph: Graph) -> np.ndarray:
-    """[frames + 2]: the first state of each frame boundary, then the number of states.
-
-    Empty unless every arc takes one frame, and the states are in order of time and all on complete paths.
-    """
-    firsts = np.full(len(graph.final) + 2, 0)
-    is_entered = np.full(len(graph.final) + 1, 0)
-    t, firsts[1], is_entered[0] = 0, 1, 1
-    while firsts[t] < firsts[t + 1] <= len(graph.final):
-        end = firsts[t + 2] = firsts[t + 1]
-        for state in range(firsts[t], end):
-            if not is_entered[state] or (graph.offsets[state] == graph.offsets[state + 1]) != (
-                end == len(graph.final)
-            ):
-                return firsts[:0]
-            for index in range(graph.offsets[state], graph.offsets[state + 1]):
-                label, _, _, target = unpack(graph.arcs[index])
-                if target < end or label == 0:
-                    return firsts[:0]
-                firsts[t + 2], is_entered[target] = max(firsts[t + 2], target + 1), 1
-        t += 1
-    return firsts[: t + 1]
+def cut(graph: Graph, starts: np.ndarray, first: int, end: int, out: Graph, work: Workspace) -> int:
+    """Step 2, in Kaldi's form: epsilons lead to the states of frame `first`, and there is one final state."""
+    shift = starts[first] - 1
+    last = starts[end] - shift
+    for state in range(last + 1):
+        add_state(out, state, np.inf if state < last else 0.0)
+        if state == 0:
+            for target in range(1, starts[first + 1] - shift):
+                add_arc(out, state, (0, 0, 0.0, target))
+        elif state < last:
+            for index in range(graph.offsets[state + shift], graph.offsets[state + shift + 1]):
+                label, _, weight, target = unpack(graph.arcs[index])
+                add_arc(out, state, (label, label, weight, min(target - shift, last)))
+    return last + 1
 
 
 @kernel
-def cut(graph: Graph, firsts: np.ndarray, begin: int, end: int) -> Graph:
-    """Step 2, in Kaldi's form: epsilons lead to the states of frame `begin`, and there is one final state."""
-    arcs, states = new_graph()
-    shift = firsts[begin] - 1
-    for state in range(firsts[begin], firsts[begin + 1]):
-        arcs.append((0, 0, 0.0, state - shift))
-    states.append((len(arcs), np.inf))
-    for state in range(firsts[begin], firsts[end]):
-        for index in range(graph.offsets[state], graph.offsets[state + 1]):
-            label, _, weight, target = unpack(graph.arcs[index])
-            arcs.append((label, label, weight, min(target, firsts[end]) - shift))
-        states.append((len(arcs), np.inf))
-    states.append((len(arcs), 0.0))
-    return finish(arcs, states)
-
-
-@kernel
-def relax(graph: Graph, firsts: np.ndarray, begin: int, end: int, labels: PdfLabels) -> Graph:
+def relax(
+    graph: Graph, starts: np.ndarray, first: int, end: int, labels: PdfLabels, out: Graph, work: Workspace
+) -> int:
     """Steps 2 and 3 for an unconstrained chunk, from transition-ids to pdfs; determinize the result.
 
     After the first frame, each unrolled self-loop becomes an epsilon, and each state gets a real self-loop.
     """
-    arcs, states = new_graph()
-    shift = firsts[begin + 1] - 1
-    loop_labels = np.full(firsts[end + 1] - shift, 0)
-    for state in range(len(loop_labels)):
-        first = graph.offsets[state + shift if state else firsts[begin]]
-        last = graph.offsets[state + shift + 1] if state + shift < firsts[end] else first
-        for index in range(first, last):
+    shift = starts[first + 1] - 1
+    size, loop_labels = starts[end + 1] - shift, work.ints[SCRATCH]
+    if size > len(loop_labels):
+        raise Full
+    for state in range(size):
+        is_last = state + shift >= starts[end]
+        add_state(out, state, 0.0 if is_last else np.inf)
+        low = graph.offsets[state + shift if state else starts[first]]
+        for index in range(low, low if is_last else graph.offsets[state + shift + 1]):
             transition, _, weight, target = unpack(graph.arcs[index])
             label = 0 if state and labels.is_self_loop[transition] else labels.label[transition]
-            arcs.append((label, label, weight, target - shift))
+            add_arc(out, state, (label, label, weight, target - shift))
             loop_labels[target - shift] = labels.loop_label[transition]
-        if loop_labels[state]:
-            arcs.append((loop_labels[state], loop_labels[state], 0.0, state))
-        states.append((len(arcs), np.inf if state + shift < firsts[end] else 0.0))
-    return finish(arcs, states)
+        if state and loop_labels[state]:
+            add_arc(out, state, (loop_labels[state], loop_labels[state], 0.0, state))
+    return size
 
 
 @kernel
-def random_path(graph: Graph, firsts: np.ndarray, begin: int, end: int, seed: int) -> np.ndarray:
-    """int32 [end - begin]: the labels of a walk through a chunk that picks evenly among arcs."""
-    labels = np.empty(end - begin, np.int32)
-    first, last = graph.offsets[firsts[begin]], graph.offsets[firsts[begin + 1]]
-    for t in range(end - begin):
-        labels[t], _, _, state = unpack(graph.arcs[first + mix(seed + t) % (last - first)])
-        first, last = graph.offsets[state], graph.offsets[state + 1]
-    return labels
+def random_path(graph: Graph, starts: np.ndarray, first: int, seed: int, labels: np.ndarray) -> None:
+    """Fill `labels` with those of a walk from frame `first` on that picks evenly among arcs."""
+    low, high = graph.offsets[starts[first]], graph.offsets[starts[first + 1]]
+    for t in range(len(labels)):
+        labels[t], _, _, state = unpack(graph.arcs[low + mix(seed + t) % (high - low)])
+        low, high = graph.offsets[state], graph.offsets[state + 1]

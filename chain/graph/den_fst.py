@@ -12,7 +12,7 @@ import numpy as np
 
 from chain.errors import DataError
 from chain.graph import fst_ops
-from chain.graph.acceptors import to_fst, to_graph
+from chain.graph.builder import to_fst, to_graph
 from chain.graph.hmm_expansion import HmmExpander
 from chain.graph.normalization import initial_probs, to_pdf_labels
 from chain.graph.transition_model import TransitionModel

@@ -1,4 +1,4 @@
-"""Determinization and minimization of numerators, in the tropical semiring.
+"""Determinization and minimization of numerators (operations of `chain.graph.builder`), with tropical weights.
 
 After determinization each label sequence has one path, with the least cost that it had before. That is what
 keeps the numerator from counting a sequence twice. Minimization then only saves space.
@@ -10,24 +10,30 @@ elements. The sum needs no sorting, and in a graph of 1,000 states two sets coll
 
 import numpy as np
 
-from chain.graph.acceptors import (
+from chain.graph.acceptors import MEMBER_COSTS, MEMBERS, add_member, follow_epsilons
+from chain.graph.builder import (
+    KEYS,
+    SCRATCH,
+    Full,
     Graph,
-    finish,
-    follow_epsilons,
+    Workspace,
+    add_arc,
+    add_state,
+    begin,
     helper,
     intern,
     kernel,
-    lower_cost,
     mix,
-    new_graph,
+    num_keys,
     unpack,
 )
 
 MAX_STATES = 200_000  # Kaldi's limit: a chunk that needs more is given up
-_STEPS_PER_UNIT = (
-    2.0**14
-)  # costs are equal if they round to the same step; Kaldi's steps are 16 times coarser
+_STEPS_PER_UNIT = 2.0**14  # costs are equal if they round to the same step; Kaldi's are 16 times coarser
 _NO_LABEL = 2**31
+
+# Subset i has the states and residual costs from _BOUNDS[i] up to _BOUNDS[i + 1] of these workspace rows.
+_POOL, _BOUNDS, _POOL_COSTS = SCRATCH + 2, SCRATCH + 3, MEMBER_COSTS + 1
 
 
 @helper
@@ -36,134 +42,131 @@ def _hash(number: int, cost: float) -> int:
 
 
 @kernel
-def determinize(graph: Graph) -> Graph:
+def determinize(graph: Graph, out: Graph, work: Workspace) -> int:
     """An epsilon-free, deterministic equivalent, with arcs sorted by label; empty past `MAX_STATES`.
 
-    The only cycles that `graph` may have are self-loops of cost 0.
+    Every state of `graph` must lie on a path, and its only cycles must be self-loops of cost 0.
     """
-    arcs, states = new_graph()
-    if not len(graph.final):
-        return graph
-    position = np.full(len(graph.final), 0)
-    members = [(0, 0.0)]
-    follow_epsilons(graph, members, position)
-    pool, bounds = members.copy(), [0, len(members)]  # subset i is pool[bounds[i] : bounds[i + 1]]
-    keys, table = [0], [-1]
-    while len(states) < len(keys):
-        if len(keys) > MAX_STATES:
-            return finish(*new_graph())
-        begin, end = bounds[len(states)], bounds[len(states) + 1]
-        label = 0
-        while True:
-            label = _step(graph, pool, begin, end, label, members, position)
-            if label == _NO_LABEL:
-                break
-            follow_epsilons(graph, members, position)
-            weight, signature = np.inf, 0
-            for _, cost in members:
-                weight = min(weight, cost)
-            for state, cost in members:
-                signature += _hash(state, cost - weight)
-            target = intern(keys, table, signature)
-            if target == len(bounds) - 1:
-                for state, cost in members:
-                    pool.append((state, cost - weight))
-                bounds.append(len(pool))
-            arcs.append((label, label, weight, target))
+    ints, costs = work
+    begin(graph, out, ints)
+    state = ints[_BOUNDS, 0] = np.int64(0)
+    if len(graph.final):
+        _store(work, state, follow_epsilons(graph, work, add_member(work, state, state, 0.0)[0]), 0.0)
+    while state < num_keys(ints):
+        if state == MAX_STATES:
+            return 0
         final = np.inf
-        for at in range(begin, end):
-            final = min(final, pool[at][1] + graph.final[pool[at][0]])
-        states.append((len(arcs), final))
-    return finish(arcs, states)
+        for at in range(ints[_BOUNDS, state], ints[_BOUNDS, state + 1]):
+            final = min(final, costs[_POOL_COSTS, at] + graph.final[ints[_POOL, at]])
+        add_state(out, state, final)
+        label = np.int64(0)
+        while True:
+            label, size = _step(graph, work, state, label)
+            if not size:
+                break
+            weight, signature, num_known = np.inf, 0, num_keys(ints)
+            for at in range(size):
+                weight = min(weight, costs[MEMBER_COSTS, at])
+            for at in range(size):
+                signature += _hash(ints[MEMBERS, at], costs[MEMBER_COSTS, at] - weight)
+            target = intern(ints, np.int64(signature))
+            if target == num_known:
+                _store(work, target, size, weight)
+            add_arc(out, state, (label, label, weight, target))
+        state += 1
+    return state
 
 
 @helper
-def _step(
-    graph: Graph,
-    pool: list[tuple[int, float]],
-    begin: int,
-    end: int,
-    previous: int,
-    members: list[tuple[int, float]],
-    position: np.ndarray,
-) -> int:
-    """The least label above `previous` that leaves the subset `pool[begin:end]`. `members` gets its targets."""
-    least = _NO_LABEL
-    for at in range(begin, end):
-        state, cost = pool[at]
+def _store(work: Workspace, subset: int, size: int, weight: float) -> None:
+    """Make the set of members, with `weight` taken from their costs, the next subset."""
+    ints, costs = work
+    first = ints[_BOUNDS, subset]
+    if first + size > ints.shape[1]:
+        raise Full
+    for at in range(size):
+        ints[_POOL, first + at], costs[_POOL_COSTS, first + at] = (
+            ints[MEMBERS, at],
+            costs[MEMBER_COSTS, at] - weight,
+        )
+    ints[_BOUNDS, subset + 1] = first + size
+
+
+@helper
+def _step(graph: Graph, work: Workspace, subset: int, previous: int) -> tuple[int, int]:
+    """Follow the least label above `previous` out of a subset: that label, and the number of members reached."""
+    least, size = np.int64(_NO_LABEL), np.int64(0)
+    for at in range(work.ints[_BOUNDS, subset], work.ints[_BOUNDS, subset + 1]):
+        state, cost = work.ints[_POOL, at], work.costs[_POOL_COSTS, at]
         for index in range(graph.offsets[state], graph.offsets[state + 1]):
             label, _, weight, target = unpack(graph.arcs[index])
             if previous < label < least:
-                least = label
-                members.clear()
+                least, size = label, np.int64(0)
             if label == least:
-                lower_cost(members, position, target, cost + weight)
-    return least
+                size = add_member(work, size, target, cost + weight)[0]
+    return least, follow_epsilons(graph, work, size)
 
 
 @kernel
-def costs_to_end(graph: Graph) -> tuple[np.ndarray, np.ndarray]:
-    """Each state's least cost of finishing, and the states in topological order, self-loops aside.
+def costs_to_end(graph: Graph, costs: np.ndarray, order: np.ndarray, waiting: np.ndarray) -> int:
+    """Fill `order` with the states in topological order, self-loops aside, and `costs` with their least costs
+    of finishing. All arrays are [states].
 
-    The order is short of some states if the graph has any other cycle, or a state that cannot be reached.
+    Returns how many are in order, which is not all if there is any other cycle, or a state that is not reached.
     """
-    num_states = len(graph.final)
-    waiting, order = np.full(num_states, 0), np.full(num_states, 0)
-    for state in range(num_states):
+    for state in range(len(graph.final)):
+        waiting[state] = order[state] = 0
+    for state in range(len(graph.final)):
         for index in range(graph.offsets[state], graph.offsets[state + 1]):
-            target = unpack(graph.arcs[index])[3]
-            waiting[target] += target != state
-    done, size = 0, 1 if num_states and not waiting[0] else 0
+            waiting[graph.arcs[index]["nextstate"]] += graph.arcs[index]["nextstate"] != state
+    done, size = 0, 1 if len(graph.final) and not waiting[0] else 0
     while done < size:
         for index in range(graph.offsets[order[done]], graph.offsets[order[done] + 1]):
-            target = unpack(graph.arcs[index])[3]
+            target = graph.arcs[index]["nextstate"]
             waiting[target] -= 1
             if waiting[target] == 0:
                 order[size] = target
                 size += 1
         done += 1
-    costs = np.empty(num_states, np.float64)
-    for at in range(size - 1, -1, -1):
-        state = order[at]
+    for at in range(size):
+        state = order[size - 1 - at]
         costs[state] = graph.final[state]
         for index in range(graph.offsets[state], graph.offsets[state + 1]):
             _, _, weight, target = unpack(graph.arcs[index])
             if target != state:
                 costs[state] = min(costs[state], weight + costs[target])
-    return costs, order[:size]
+    return size
 
 
 @kernel
-def minimize(graph: Graph) -> Graph:
+def minimize(graph: Graph, out: Graph, work: Workspace) -> int:
     """Merge the states of a result of `determinize` that have the same future, once costs are pushed forward."""
-    if not len(graph.final):
-        return graph
-    costs, order = costs_to_end(graph)
+    ints, costs = work.ints, work.costs[0]
+    order, kept, first_of_class = ints[SCRATCH], ints[SCRATCH + 1], ints[SCRATCH + 2]
+    begin(graph, out, ints)
+    size = costs_to_end(graph, costs, order, kept)
     costs[0] = 0.0  # the total goes on the first arcs
-    kept = np.full(len(order), -1)  # for each state, the one that stands for its class
-    first_of_class = np.full(len(order), -1)
-    keys, table = [0], [-1]
-    for at in range(len(order) - 1, -1, -1):
-        state = order[at]
-        signature = (
-            _hash(np.int64(0), graph.final[state] - costs[state]) if graph.final[state] < np.inf else 0
-        )
+    for at in range(size):
+        state, num_known = order[size - 1 - at], num_keys(ints)
+        kept[state] = -1  # which a self-loop sees; then the state that stands for its class
+        signature = _hash(np.int64(0), min(graph.final[state] - costs[state], 1e9))
         for index in range(graph.offsets[state], graph.offsets[state + 1]):
             label, _, weight, target = unpack(graph.arcs[index])
             signature += _hash(label << 32 | kept[target] + 1, weight + costs[target] - costs[state])
-        number = intern(keys, table, signature) - 1
-        if first_of_class[number] < 0:
+        number = intern(ints, signature)
+        if number == num_known:
             first_of_class[number] = state
         kept[state] = first_of_class[number]
 
-    arcs, states = new_graph()
-    keys, table = [kept[0]], [-1]
-    while len(states) < len(keys):
-        state = keys[len(states)]
-        for index in range(graph.offsets[state], graph.offsets[state + 1]):
+    begin(graph, out, ints)  # nothing else has the start's future, so it stands for itself
+    state = np.int64(0)
+    while state < num_keys(ints):
+        old = ints[KEYS, state]
+        add_state(out, state, graph.final[old] - costs[old])
+        for index in range(graph.offsets[old], graph.offsets[old + 1]):
             label, _, weight, target = unpack(graph.arcs[index])
-            arcs.append(
-                (label, label, weight + costs[target] - costs[state], intern(keys, table, kept[target]))
+            add_arc(
+                out, state, (label, label, weight + costs[target] - costs[old], intern(ints, kept[target]))
             )
-        states.append((len(arcs), graph.final[state] - costs[state]))
-    return finish(arcs, states)
+        state += 1
+    return state

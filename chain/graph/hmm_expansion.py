@@ -15,7 +15,26 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.errors import DataError
-from chain.graph.acceptors import Graph, finish, helper, intern, kernel, mix, new_graph, unpack
+from chain.graph.builder import (
+    KEYS,
+    SCRATCH,
+    Full,
+    Graph,
+    Workspace,
+    add_arc,
+    add_state,
+    begin,
+    copy_out,
+    helper,
+    intern,
+    kernel,
+    mix,
+    num_keys,
+    trim,
+    unpack,
+    used,
+    with_room,
+)
 from chain.graph.topology import NO_PDF
 from chain.graph.transition_model import TransitionModel
 from chain.graph.tree import Tree
@@ -23,6 +42,10 @@ from chain.graph.tree import Tree
 _PHONE_BITS = 16  # a window is packed into one integer, its last phone lowest
 _PHONE_MASK = (1 << _PHONE_BITS) - 1
 _MAX_CONTEXT_WIDTH = 3
+
+# Workspace rows. A state of the context graph is a state of the phone graph, or -1 after its end, the phones
+# before it, and an output label that is still to come. Each of its arcs has a tuple for each HMM state.
+_PHONE_STATE, _HISTORY, _DELAYED_LABEL, _TUPLES = range(SCRATCH, SCRATCH + 4)
 
 
 class ContextTables(NamedTuple):
@@ -33,7 +56,8 @@ class ContextTables(NamedTuple):
     nodes: np.ndarray  # [nodes + 1, 4]: the key asked about, the default child, the first edge, the pdf
     edges: np.ndarray  # [edges, 2]: value and child, sorted by value within a node
     pdf_classes: np.ndarray  # [phones, HMM states, 2]: forward and self-loop
-    tuples: np.ndarray
+    tuples: np.ndarray  # [tuples, 2]: phone << 32 | HMM state, forward pdf << 32 | self-loop pdf
+    memo: np.ndarray  # see `_recall`
 
 
 class HmmTables(NamedTuple):
@@ -53,22 +77,22 @@ class HmmExpander:
                 f"the tree has {tree.num_pdfs} pdfs but the transition model has {transition_model.num_pdfs}; "
                 "take both from one system"
             )
-        self.context = _context_tables(tree, transition_model)
-        self.hmms = _hmm_tables(transition_model, transition_scale)
-        self._known = np.append(self.context.pdf_classes[:, 0, 0] != NO_PDF, False)
-
-    def check_phones(self, phones: np.ndarray, source: str) -> None:
-        known = self._known.take(phones, mode="clip")
-        if not known.all():
-            raise DataError(
-                f"{source} has phone {phones[known.argmin()]}, which the transition model lacks; "
-                "use the phones.txt that the model was made with"
-            )
+        self._context = _context_tables(tree, transition_model)
+        self._hmms = _hmm_tables(transition_model, transition_scale)
+        self._known = np.append(self._context.pdf_classes[:, 0, 0] != NO_PDF, False)
 
     def expand(self, phones: Graph, source: str) -> Graph:
         """Output labels go on the first transition of their phone. `source` names the graph in errors."""
-        self.check_phones(phones.arcs["ilabel"], source)
-        return expand(phones, self.context, self.hmms)
+        known = self._known.take(phones.arcs["ilabel"], mode="clip")
+        if not known.all():
+            raise DataError(
+                f"{source} has phone {phones.arcs['ilabel'][known.argmin()]}, which the transition model lacks; "
+                "use the phones.txt that the model was made with"
+            )
+        tables = self._context, self._hmms
+        return with_room(
+            lambda room: copy_out(room.out, _expand(phones, *tables, room.spare[0], room.out, room.work))
+        )
 
 
 def _context_tables(tree: Tree, transition_model: TransitionModel) -> ContextTables:
@@ -92,7 +116,15 @@ def _context_tables(tree: Tree, transition_model: TransitionModel) -> ContextTab
     for classes, entry in zip(by_entry, topology.entries, strict=False):  # the last row is for absent phones
         classes[: len(entry) - 1] = [state[:2] for state in entry[:-1]]
     pdf_classes, tuples = by_entry[topology.entry_of_phone()], transition_model.tuples.astype(np.int64)
-    return ContextTables(tree.context_width, delay, nodes, edges, pdf_classes, tuples)
+    return ContextTables(
+        tree.context_width,
+        delay,
+        nodes,
+        edges,
+        pdf_classes,
+        np.ascontiguousarray(tuples[:, ::2] << 32 | tuples[:, 1::2]),
+        np.zeros(1 << max(18, len(tuples).bit_length()), np.int64),
+    )
 
 
 def self_loop_ids(transition_model: TransitionModel) -> np.ndarray:
@@ -117,88 +149,107 @@ def _hmm_tables(model: TransitionModel, scale: float) -> HmmTables:
 
 
 @kernel
-def expand(phones: Graph, context: ContextTables, hmms: HmmTables) -> Graph:
-    """`HmmExpander.expand`, for other kernels. The phones must have been checked."""
-    graph, windows = _add_context(phones, context.width, context.delay)
-    return _add_hmms(graph, _look_up(windows, context), hmms)
+def _expand(
+    phones: Graph, context: ContextTables, hmms: HmmTables, between: Graph, out: Graph, work: Workspace
+) -> int:
+    graph = used(between, _add_context(phones, context, between, work.ints))
+    return trim(out, _add_hmms(graph, hmms, context.pdf_classes.shape[1], out, work.ints), work.ints)
 
 
 @helper
-def _add_context(phones: Graph, width: int, delay: int) -> tuple[Graph, list[int]]:
-    """A graph whose input labels are positions in a list of distinct packed windows, and that list."""
-    arcs, states = new_graph()
-    history_mask = (1 << _PHONE_BITS * (width - 1)) - 1
-    windows, window_table = [0], [-1]
-    places = [(0, 0, 0)]  # state of `phones` or -1 after its end, history, delayed output label
-    keys, table = [0], [-1]
-    while len(states) < len(places) and len(phones.final):
-        state, history, word = places[len(states)]
-        sources, final = [(state, history, word, 0.0)], 0.0 + phones.final[state] if state >= 0 else 0.0
-        if state < 0 or (delay and len(states) == 0):
-            sources.clear()
-        if delay and len(states) == 0:  # nothing is emitted until the second phone is known
+def _add_context(phones: Graph, context: ContextTables, out: Graph, ints: np.ndarray) -> int:
+    begin(phones, out, ints)
+    state = ints[_PHONE_STATE, 0] = ints[_HISTORY, 0] = ints[_DELAYED_LABEL, 0] = np.int64(0)
+    while state < num_keys(ints):
+        source = ints[_PHONE_STATE, state]
+        if source < 0:
+            add_state(out, state, 0.0)
+        else:
+            add_state(out, state, np.inf if context.delay and state else 0.0 + phones.final[source])
+        if context.delay and not state:  # nothing is emitted until the second phone is known
             for index in range(phones.offsets[0], phones.offsets[1]):
-                phone, olabel, weight, target = unpack(phones.arcs[index])
-                sources.append((target, phone, olabel, weight))
-        elif delay and state >= 0:
-            final = np.inf
-        for state, history, word, cost in sources:
-            end = phones.offsets[state + 1]
-            for index in range(phones.offsets[state], end + (delay > 0 and phones.final[state] < np.inf)):
-                if index < end:
-                    phone, olabel, weight, target = unpack(phones.arcs[index])
-                else:
-                    phone, olabel, weight, target = 0, 0, 0.0 + phones.final[state], -1
-                window = history << _PHONE_BITS | phone
-                place = (target, window & history_mask, olabel * delay) if phone else (-1, 0, 0)
-                number = intern(keys, table, mix(mix(place[0] << 32 | place[2]) + place[1]))
-                if number == len(places):
-                    places.append(place)
-                label = intern(windows, window_table, window)
-                arcs.append((label, word if delay else olabel, cost + weight, number))
-        states.append((len(arcs), final))
-    return finish(arcs, states), windows
+                _add_windows(phones, context, unpack(phones.arcs[index]), state, out, ints)
+        elif source >= 0:
+            arrival = ints[_HISTORY, state], ints[_DELAYED_LABEL, state], 0.0, source
+            _add_windows(phones, context, arrival, state, out, ints)
+        state += 1
+    return state
 
 
 @helper
-def _look_up(windows: list[int], context: ContextTables) -> np.ndarray:
-    """[windows, HMM states]: rows of the transition model's tuples. Window 0 is a placeholder."""
-    tuples = context.tuples
-    rows = np.empty((len(windows), context.pdf_classes.shape[1]), np.int64)
-    for number in range(1, len(windows)):
-        window = windows[number]
-        phone = window >> _PHONE_BITS * context.delay & _PHONE_MASK
-        for state in range(rows.shape[1]):
-            if context.pdf_classes[phone, state, 0] == NO_PDF:
-                break
-            forward_pdf = _descend(
-                context.nodes, context.edges, context.width, window, context.pdf_classes[phone, state, 0]
-            )
-            loop_pdf = _descend(
-                context.nodes, context.edges, context.width, window, context.pdf_classes[phone, state, 1]
-            )
-            wanted, low, high = (phone, state, forward_pdf, loop_pdf), 0, len(tuples) - 1
-            while low < high:
-                at = (low + high) // 2
-                if (tuples[at, 0], tuples[at, 1], tuples[at, 2], tuples[at, 3]) < wanted:
-                    low = at + 1
-                else:
-                    high = at
-            if (tuples[low, 0], tuples[low, 1], tuples[low, 2], tuples[low, 3]) != wanted:
-                raise DataError("the tree and the transition model do not match; take both from one system")
-            rows[number, state] = low
-    return rows
+def _add_windows(
+    phones: Graph,
+    context: ContextTables,
+    arrival: tuple[int, int, float, int],
+    state: int,
+    out: Graph,
+    ints: np.ndarray,
+) -> None:
+    """Give `state` an arc for each way to go on from an arrival: history, delayed label, cost, phone state."""
+    history, delayed, cost, source = arrival
+    history_mask, end = (1 << _PHONE_BITS * (context.width - 1)) - 1, phones.offsets[source + 1]
+    hmm_size = context.pdf_classes.shape[1]
+    for index in range(phones.offsets[source], end + (context.delay > 0 and phones.final[source] < np.inf)):
+        phone, olabel, weight, target = 0, 0, 0.0 + phones.final[source], -1
+        if index < end:
+            phone, olabel, weight, target = unpack(phones.arcs[index])
+        window = history << _PHONE_BITS | phone
+        next_history, next_delayed = window & history_mask if phone else 0, olabel * context.delay
+        number = intern(ints, mix(mix(target << 32 | next_delayed) + next_history))
+        ints[_PHONE_STATE, number], ints[_HISTORY, number] = target, next_history
+        ints[_DELAYED_LABEL, number] = next_delayed
+        first = out.offsets[state + 1] * hmm_size
+        if first + hmm_size > ints.shape[1]:
+            raise Full
+        for hmm_state in range(hmm_size):
+            ints[_TUPLES, first + hmm_state] = _recall(context, window, hmm_state)
+        add_arc(out, state, (phone, delayed if context.delay else olabel, cost + weight, number))
 
 
 @helper
-def _descend(nodes: np.ndarray, edges: np.ndarray, width: int, window: int, pdf_class: int) -> int:
-    node = 0
+def _recall(context: ContextTables, window: int, hmm_state: int) -> int:
+    """`_look_up`, remembered in a direct-mapped cache.
+
+    The low bits of a one-to-one hash choose the entry, which holds the other bits and 1 + the answer. Being
+    one word, it needs no lock.
+    """
+    mask, code = len(context.memo) - 1, mix(hmm_state << _PHONE_BITS * _MAX_CONTEXT_WIDTH | window)
+    entry = context.memo[code & mask]
+    if not entry or entry & ~mask != code & ~mask:
+        entry = context.memo[code & mask] = code & ~mask | _look_up(context, window, hmm_state) + 1
+    return (entry & mask) - 1
+
+
+@helper
+def _look_up(context: ContextTables, window: int, hmm_state: int) -> int:
+    """The transition model's tuple for an HMM state of a window's central phone; 0 if it has no such state."""
+    tuples, phone = context.tuples, window >> _PHONE_BITS * context.delay & _PHONE_MASK
+    if context.pdf_classes[phone, hmm_state, 0] == NO_PDF:
+        return 0
+    forward_pdf = _descend(context, window, context.pdf_classes[phone, hmm_state, 0])
+    loop_pdf = _descend(context, window, context.pdf_classes[phone, hmm_state, 1])
+    wanted = (phone << 32 | hmm_state, forward_pdf << 32 | loop_pdf)
+    low, high = 0, len(tuples) - 1
+    while low < high:
+        at = (low + high) >> 1
+        if (tuples[at, 0], tuples[at, 1]) < wanted:
+            low = at + 1
+        else:
+            high = at
+    if (tuples[low, 0], tuples[low, 1]) != wanted:
+        raise DataError("the tree and the transition model do not match; take both from one system")
+    return low
+
+
+@helper
+def _descend(context: ContextTables, window: int, pdf_class: int) -> int:
+    nodes, edges, node = context.nodes, context.edges, 0
     while nodes[node, 1] >= 0:
         key = nodes[node, 0]
-        value = pdf_class if key < 0 else window >> _PHONE_BITS * (width - 1 - key) & _PHONE_MASK
+        value = pdf_class if key < 0 else window >> _PHONE_BITS * (context.width - 1 - key) & _PHONE_MASK
         low, high, node = nodes[node, 2], nodes[node + 1, 2], nodes[node, 1]
         while low < high:
-            at = (low + high) // 2
+            at = (low + high) >> 1
             if edges[at, 0] == value:
                 node = edges[at, 1]
             if edges[at, 0] < value:
@@ -209,35 +260,36 @@ def _descend(nodes: np.ndarray, edges: np.ndarray, width: int, window: int, pdf_
 
 
 @helper
-def _add_hmms(graph: Graph, rows: np.ndarray, hmms: HmmTables) -> Graph:
-    """Place p is a state of `graph`, or HMM state h of its arc a if p = states + a * HMM states + h."""
-    arcs, states = new_graph()
-    num_states, hmm_size = len(graph.final), rows.shape[1]
-    keys, table = [0], [-1]  # place << 32 | 1 + the tuple just left
-    while len(states) < len(keys) and num_states:
-        place, left = keys[len(states)] >> 32, keys[len(states)] & 0xFFFFFFFF
-        if place < num_states:
-            begin, end, hmm_state, final = (
+def _add_hmms(graph: Graph, hmms: HmmTables, hmm_size: int, out: Graph, ints: np.ndarray) -> int:
+    """Place p is a state of `graph`, or HMM state h of its arc a if p = states + a * hmm_size + h."""
+    begin(graph, out, ints)  # a key is place << 32 | 1 + the tuple just left
+    num_places, state = len(graph.final), np.int64(0)
+    while state < num_keys(ints):
+        place, left = ints[KEYS, state] >> 32, ints[KEYS, state] & 0xFFFFFFFF
+        if place < num_places:
+            first, end, hmm_state, final = (
                 graph.offsets[place],
                 graph.offsets[place + 1],
                 0,
                 graph.final[place],
             )
         else:
-            begin, hmm_state = divmod(place - num_states, hmm_size)
-            end, final = begin + 1, np.inf
-        for index in range(begin, end):
-            window, olabel, weight, target = unpack(graph.arcs[index])
-            if place >= num_states:
+            first, hmm_state = divmod(place - num_places, hmm_size)
+            end, final = first + 1, np.inf
+        add_state(out, state, hmms.exit_costs[left] + final)
+        for index in range(first, end):
+            _, olabel, weight, target = unpack(graph.arcs[index])
+            if place >= num_places:
                 olabel, weight = 0, 0.0
-            row = rows[window, hmm_state]
+            row = ints[_TUPLES, index * hmm_size + hmm_state]
             for label in range(hmms.first_ids[row], hmms.first_ids[row + 1]):
                 step = hmms.next_state[label]
                 if step >= 0:
-                    arrival = num_states + index * hmm_size + step - 1 if step else target
+                    arrival = num_places + index * hmm_size + step - 1 if step else target
                     cost = hmms.exit_costs[left] + weight + hmms.costs[label]
-                    arcs.append((label, olabel, cost, intern(keys, table, arrival << 32 | row + 1)))
-        if hmms.self_loops[left]:
-            arcs.append((hmms.self_loops[left], 0, hmms.costs[hmms.self_loops[left]], len(states)))
-        states.append((len(arcs), hmms.exit_costs[left] + final))
-    return finish(arcs, states)
+                    add_arc(out, state, (label, olabel, cost, intern(ints, arrival << 32 | row + 1)))
+        loop = hmms.self_loops[left]
+        if loop:
+            add_arc(out, state, (loop, 0, hmms.costs[loop], state))
+        state += 1
+    return state

@@ -12,7 +12,8 @@ import dataclasses
 import numpy as np
 
 from chain.errors import DataError, FormatError
-from chain.graph.acceptors import Graph, intersect, remove_epsilons, to_fst, to_graph
+from chain.graph.acceptors import intersect, remove_epsilons
+from chain.graph.builder import Graph, build, to_fst, to_graph
 from chain.graph.determinize import determinize, minimize
 from chain.graph.supervision import Supervision
 from chain.graph.transition_model import TransitionModel
@@ -62,6 +63,9 @@ class Normalizer:
                 "make both from one tree"
             )
 
+    def intersect(self, graph: Graph) -> Graph:
+        return build(intersect, graph, self.graph)
+
     def normalize(self, supervision: Supervision) -> Supervision | None:
         """None if the denominator graph has none of the supervision's paths."""
         self.check(supervision.label_dim)
@@ -71,9 +75,9 @@ class Normalizer:
             )
         fst, frames = supervision.graphs[0], supervision.frames_per_sequence
         if supervision.is_end_to_end:
-            graph = intersect(remove_epsilons(to_graph(fst)), self.graph)
+            graph = self.intersect(build(remove_epsilons, to_graph(fst)))
         elif (fst.arcs["nextstate"] > fst.sources).all():
-            graph = minimize(determinize(intersect(to_graph(fst), self.graph)))
+            graph = build(minimize, build(determinize, self.intersect(to_graph(fst))))
         else:
             raise FormatError(f"{supervision.source}: its states are not in order of time; create it again")
         if not len(graph.final):

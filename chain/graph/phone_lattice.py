@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chain.errors import DataError
-from chain.graph.acceptors import Graph, kernel, remove_epsilons, to_fst, to_graph, unpack
+from chain.graph.acceptors import remove_epsilons
+from chain.graph.builder import Graph, build, kernel, to_fst, to_graph, unpack
 from chain.graph.determinize import costs_to_end
 from chain.graph.fst_batch import ranges
 from chain.graph.supervision import MAX_FRAMES
@@ -53,8 +54,7 @@ class PhoneLattice:
             raise DataError(
                 "the lattice is not one of phones; see lattice-align-phones --replace-output-symbols"
             )
-        graph, times = _timed(fst, lattice.arc_lengths)
-        remaining = costs_to_end(graph)[0]
+        graph, times, remaining = _timed(fst, lattice.arc_lengths)
         arcs, is_final = graph.arcs, graph.final < np.inf
         arcs["weight"] = lm_scale * (
             arcs["weight"] + remaining[arcs["nextstate"]] - remaining[to_fst(graph).sources]
@@ -132,36 +132,30 @@ def _phone_starts(lattice: CompactLattice, positions: np.ndarray) -> tuple[Fst, 
         final,
         whole.start,
     )
-    return to_fst(remove_epsilons(to_graph(chains))), start_times, int(times[end])
+    return to_fst(build(remove_epsilons, to_graph(chains))), start_times, int(times[end])
 
 
-def _timed(fst: Fst, arc_lengths: np.ndarray) -> tuple[Graph, np.ndarray]:
-    """`fst` with its arcs' lengths as output labels, and the time of each of the result's states."""
+def _timed(fst: Fst, arc_lengths: np.ndarray) -> tuple[Graph, np.ndarray, np.ndarray]:
+    """`fst` with its arcs' lengths as output labels; each state's time, and its least cost of finishing."""
     arcs = fst.arcs.copy()
     arcs["olabel"] = arc_lengths
     graph = to_graph(Fst(fst.start, fst.offsets, arcs, fst.final))
-    costs, order = costs_to_end(graph)
-    if (
-        not 0 < len(order) == fst.num_states
-        or (arcs["nextstate"] == fst.sources).any()
-        or np.isinf(costs).any()
-    ):
+    costs, (order, waiting, times) = np.zeros(fst.num_states), np.zeros((3, fst.num_states), np.int64)
+    is_acyclic = 0 < costs_to_end(graph, costs, order, waiting) == fst.num_states
+    if not is_acyclic or (arcs["nextstate"] == fst.sources).any() or np.isinf(costs).any():
         raise DataError("the lattice is empty, cyclic or has states on no path; create it again")
-    times = _state_times(graph, order)
-    if times.min() < 0 or (times[graph.final < np.inf] != times.max()).any():
+    _add_up_times(graph, order, times)
+    arrivals = times[to_fst(graph).sources] + graph.arcs["olabel"]
+    if (arrivals != times[graph.arcs["nextstate"]]).any() or (
+        times[graph.final < np.inf] != times.max()
+    ).any():
         raise DataError("the paths of the lattice differ in length; create it again")
-    return graph, times
+    return graph, times, costs
 
 
 @kernel
-def _state_times(graph: Graph, order: np.ndarray) -> np.ndarray:
-    """The sum of the output labels on the way to each state; all -1 if that depends on the way."""
-    times = np.full(len(order), -1)
-    times[0] = 0
+def _add_up_times(graph: Graph, order: np.ndarray, times: np.ndarray) -> None:
     for state in order:
         for index in range(graph.offsets[state], graph.offsets[state + 1]):
             _, length, _, target = unpack(graph.arcs[index])
-            if times[target] >= 0 and times[target] != times[state] + length:
-                return np.full(len(order), -1)
             times[target] = times[state] + length
-    return times

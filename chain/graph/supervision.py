@@ -85,16 +85,19 @@ class Supervision:
         frames_per_sequence: int | None = None,
         weight: float = 1.0,
     ) -> Supervision:
-        """lengths: the frames of each sequence. All are padded to `frames_per_sequence`, by default the most."""
+        """lengths: the frames of each sequence, or 0 for a filler that is ignored, whose graph may be empty.
+
+        All sequences are padded to `frames_per_sequence`, by default the longest.
+        """
         frames = np.array(lengths, np.int32)
         if frames.shape != (len(fsts),) or not len(fsts):
             raise DataError(
                 f"got {len(fsts)} graphs and {frames.size} lengths; give one length for each graph"
             )
         padded = int(frames.max()) if frames_per_sequence is None else frames_per_sequence
-        if not 0 < frames.min() <= frames.max() <= padded:
+        if not 0 <= frames.min() <= frames.max() <= padded or not padded:
             raise DataError(
-                f"lengths run from {frames.min()} to {frames.max()}, but must be from 1 to {padded}"
+                f"lengths run from {frames.min()} to {frames.max()}, but must be from 0 to {padded}"
             )
         return cls(weight, len(fsts), padded, label_dim, True, FstBatch.from_fsts(fsts), frames)
 
@@ -236,7 +239,7 @@ def _parse(parts: Sequence[Supervision]) -> FstBatch:
         raise FormatError(
             f"{name}: a numerator graph must be an acceptor with labels from 0 to {first.label_dim}"
         )
-    if not np.diff(batch.state_offsets).all():
+    if not first.is_end_to_end and not np.diff(batch.state_offsets).all():
         raise FormatError(f"{name}: a numerator graph has no states; create the examples again")
     return batch
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from chain.errors import DataError
-from chain.graph.acceptors import Graph, intersect, min_path_length, to_fst, to_graph
+from chain.graph.acceptors import min_path_length
+from chain.graph.builder import Graph, to_fst, to_graph
 from chain.graph.hmm_expansion import HmmExpander
 from chain.graph.lang import Lang
 from chain.graph.normalization import Normalizer, to_pdf_labels
@@ -52,7 +53,7 @@ class SupervisionCompiler:
         """An epsilon-free acceptor of pdf + 1; None if the phone LM allows none of its paths."""
         graph = to_pdf_labels(self._expand(words), self.transition_model)
         if self._normalizer is not None:
-            graph = intersect(graph, self._normalizer.graph)
+            graph = self._normalizer.intersect(graph)
         return to_fst(graph) if len(graph.final) else None
 
     def training_graph(self, words: Transcript) -> Fst:
