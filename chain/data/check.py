@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ class CheckedData:
     num_frames: dict[str, int]
     feature_dim: int
     skipped: dict[str, str]
+    checksums: dict[str, int]  # of each usable utterance's samples or given features
 
     @property
     def hours(self) -> float:
@@ -80,6 +82,7 @@ class _Measure:
     key: str
     length: int
     form: int
+    checksum: int
 
 
 def check_data(
@@ -123,7 +126,8 @@ def check_data(
     skipped = _report(data, problems, num_frames, front_end.frame_seconds, report)
     _stop_if_unusable(data, problems, len(skipped), opts.max_skipped, reasons)
     usable = {key: num_frames[key] for key in sorted(num_frames) if key not in skipped}
-    return CheckedData(data.subset(usable), front_end, usable, found_dim, skipped)
+    checksums = {measure.key: measure.checksum for measure in measures if measure.key in usable}
+    return CheckedData(data.subset(usable), front_end, usable, found_dim, skipped, checksums)
 
 
 def _choose_source(data: DataDir, mfcc: MfccOptions | None, prefer_audio: bool) -> DataDir:
@@ -165,7 +169,7 @@ def _inspect_features(group: list[Utterance]) -> Iterator[_Measure | Problem]:
         elif not np.isfinite(features).all():
             yield Problem(NON_FINITE, utterance.key, f"{utterance.features}")
         else:
-            yield _Measure(utterance.key, *features.shape)
+            yield _Measure(utterance.key, len(features), features.shape[1], zlib.crc32(features.tobytes()))
 
 
 def _inspect_audio(group: list[Utterance]) -> Iterator[_Measure | Problem]:
@@ -184,7 +188,8 @@ def _inspect_segment(utterance: Utterance, audio: Audio) -> Iterator[_Measure | 
         yield Problem(CHANNELS, utterance.key, f"{audio.num_channels} channels")
     if audio.is_cut_off:
         yield Problem(CUT_OFF, utterance.key, f"{utterance.audio} ends at {audio.seconds:.2f} s")
-    yield _Measure(utterance.key, len(audio.segment(utterance.start, utterance.end)), audio.rate)
+    samples = audio.segment(utterance.start, utterance.end)
+    yield _Measure(utterance.key, len(samples), audio.rate, zlib.crc32(samples.data))
 
 
 def _commonest_form(measures: list[_Measure], default: int) -> int:

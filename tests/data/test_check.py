@@ -105,6 +105,12 @@ def test_audio_is_resampled_only_on_request(tmp_path):
     assert not check(tmp_path, FrontEnd(dataclasses.replace(model.mfcc, allow_downsample=True))).skipped
 
 
+def test_checksums_follow_the_samples(tmp_path):
+    before = check(audio_folder(tmp_path)).checksums
+    soundfile.write(tmp_path / "u01.wav", sound(seed=9), 16000)
+    assert [key for key, checksum in check(tmp_path).checksums.items() if checksum != before[key]] == ["u01"]
+
+
 def test_bad_segments(tmp_path):
     segments = ["a u00 0 0.4", "b u00 0.3 0.1", "c gone 0 1", "d u00 0 9", "e u00 zero 1", "f u00 0 nan"]
     write_files(audio_folder(tmp_path), {"segments": segments, "text": [], "utt2spk": []})
