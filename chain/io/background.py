@@ -1,4 +1,4 @@
-"""Work done ahead of its consumer, on threads. Order is kept, memory is bounded and errors reach the caller."""
+"""Work done ahead of its consumer, on threads. Order is kept, memory is bounded and errors propagate."""
 
 import queue
 import threading

@@ -1,13 +1,13 @@
 """Kaldi's compact lattices as flat arrays.
 
-A compact lattice is an acceptor of words or phones. Each weight, of an arc or of a final state, is a graph cost,
-an acoustic cost and a string of transition-ids, one for each frame.
+A compact lattice is an acceptor of words or phones. Each weight, of an arc or of a final state, is a graph
+cost, an acoustic cost and a string of transition-ids, one for each frame.
 
-Binary: a vector FST with the arc type `compactlattice44`, whose weights are float32 graph cost, float32 acoustic
-cost, int32 length and int32 string. Text: `source next label graph,acoustic,1_2_3`.
+Binary: a vector FST with the arc type `compactlattice44`, whose weights are float32 graph cost, float32
+acoustic cost, int32 length and int32 string. Text: `source next label graph,acoustic,1_2_3`.
 
-A lattice that is not compact (arc type `lattice4`: transition-ids in, words out, two costs) is read as a compact
-one with the same states, whose strings hold at most one transition-id.
+A lattice that is not compact (arc type `lattice4`: transition-ids in, words out, two costs) is read as a
+compact one with the same states, whose strings hold at most one transition-id.
 """
 
 import struct

@@ -13,6 +13,7 @@ An object that starts with the bytes `\\0B` is binary; any other is text.
 Memory is only spent on bytes that have arrived, so a damaged size field cannot exhaust it.
 """
 
+import functools
 import io
 import re
 import struct
@@ -37,7 +38,7 @@ MAX_DIMENSION = 1 << 28
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SMALLEST_READ, _LARGEST_READ, _TRUSTED_BYTES = 1 << 12, 1 << 20, 1 << 26
 _SPACE, _WORD = re.compile(rb"\s*"), re.compile(rb"\S*")
-_KEY, _CONTROL = re.compile(rb"([!-~]{1,1000}) "), re.compile(rb"[\0-\x1f]")
+_PLAIN_TOKEN, _CONTROL = re.compile(rb"([!-~]{1,1000}) "), re.compile(rb"[\0-\x1f]")
 _INT32, _UINT32, _FLOAT32, _FLOAT64 = map(struct.Struct, ("<bi", "<bI", "<bf", "<bd"))
 
 
@@ -45,6 +46,11 @@ def shown(data: bytes | str) -> str:
     """A piece of a file, quoted and shortened for an error message."""
     text = data[:41].decode(errors="replace") if isinstance(data, bytes) else data
     return repr(text[:40]) + ("..." if len(text) > 40 else "")
+
+
+@functools.lru_cache(1024)
+def _spelled(tokens: tuple[str, ...]) -> bytes:
+    return "".join(f"{token} " for token in tokens).encode()
 
 
 class Reader:
@@ -123,18 +129,31 @@ class Reader:
 
     def peek(self, size: int = 1) -> bytes:
         """The next bytes, left unread; fewer at the end of the stream."""
-        self.fill(size)
+        if self.position + size > len(self.buffer):
+            self.fill(size)
         return self.buffer[self.position : self.position + size]
 
+    def accept_bytes(self, data: bytes) -> bool:
+        """Read the next bytes only if they are these."""
+        if self.position + len(data) > len(self.buffer):
+            self.fill(len(data))
+        if self.buffer.startswith(data, self.position):
+            self.position += len(data)
+            return True
+        return False
+
     def raw(self, size: int) -> bytes:
-        self.require(size)
+        if not 0 <= size <= len(self.buffer) - self.position:
+            self.require(size)
         self.position += size
         return self.buffer[self.position - size : self.position]
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        self.require(layout.size)
+        if self.position + layout.size > len(self.buffer):
+            self.require(layout.size)
+        values = layout.unpack_from(self.buffer, self.position)
         self.position += layout.size
-        return layout.unpack_from(self.buffer, self.position - layout.size)
+        return values
 
     def array(self, dtype: DTypeLike, count: int) -> np.ndarray:
         """`count` packed values, as a writable array."""
@@ -212,6 +231,9 @@ class Reader:
         return self._peek_word().decode(errors="replace")
 
     def token(self) -> str:
+        if match := _PLAIN_TOKEN.match(self.buffer, self.position):
+            self.position = match.end()
+            return match[1].decode()
         word = self._word()
         try:
             return word.decode()
@@ -220,9 +242,8 @@ class Reader:
 
     def key(self) -> str:
         """The next key of an archive; empty at its end."""
-        if match := _KEY.match(self.buffer, self.position):
-            self.position = match.end()
-            return match[1].decode()
+        if _PLAIN_TOKEN.match(self.buffer, self.position):
+            return self.token()
         self.binary = False
         if not self.skip_space():
             return ""
@@ -235,6 +256,9 @@ class Reader:
         return self.token()
 
     def expect(self, *tokens: str) -> None:
+        if self.buffer.startswith(spelled := _spelled(tokens), self.position):
+            self.position += len(spelled)
+            return
         for token in tokens:
             if (found := self._word()) != token.encode():
                 if not self.fill(1) and token.encode().startswith(found):
@@ -297,6 +321,8 @@ class Reader:
         return self._number(_FLOAT64, 8, "float64")
 
     def float32(self) -> float:
+        if self.binary and self.peek(1) == b"\4":
+            return self.unpack(_FLOAT32)[1]
         with np.errstate(over="ignore"):
             return float(np.float32(self.float64()))
 
@@ -365,7 +391,9 @@ class Reader:
                 raise self.error("the rows of a matrix differ in length")
             values = self.numbers([word for row in rows for word in row], dtype)
             return values.reshape(len(rows), len(rows[0]) if rows else 0)
-        if self.peek(1) != b"C":
+        if (letter := self.peek(1)) == b"S":
+            raise self.error("sparse matrices are not supported; store this one as a plain matrix")
+        if letter != b"C":
             return self._plain("matrix", ["rows", "columns"], dtype)
         if (format := self.token()) not in compressed.FORMATS:
             raise self.error(f"expected a matrix, found {shown(format)}")
@@ -399,7 +427,7 @@ class Writer:
         self.raw(text.encode())
 
     def token(self, *tokens: str) -> None:
-        self.text(" ".join(tokens) + " ")
+        self.raw(_spelled(tokens))
 
     def newline(self) -> None:
         """End the line in text mode; nothing in binary mode."""

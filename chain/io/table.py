@@ -1,17 +1,17 @@
 """Kaldi's tables: objects of one kind under string keys.
 
-An archive is a run of `key`, a space and an object. A script has a line `key name` for each object, where the name
-is any input name (`chain.io.files`), usually `archive:offset`, and may end in a range.
+An archive is a run of `key`, a space and an object. A script has a line `key name` for each object, where the
+name is any input name (`chain.io.files`), usually `archive:offset`, and may end in a range.
 
-Unlike Kaldi, no reader depends on the order of keys, and a key that occurs twice is an error. What the permissive
-option `p` skips is counted and reported.
+Unlike Kaldi, no reader depends on the order of keys, and a key that occurs twice is an error. What the
+permissive option `p` skips is counted and reported.
 """
 
 import logging
 import os
 import tempfile
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, Self, TypeVar
@@ -282,6 +282,10 @@ class TableWriter(Generic[T]):
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        if exception[0] is not None and self._archive is not None and self._spec.binary:
+            # What went down a pipe cannot be taken back. Half an entry makes the next program fail too.
+            with suppress(ChainError, OSError):
+                self._archive.write(b"UPSTREAM-PROGRAM-FAILED \0")
         self._files.__exit__(*exception)
 
     def write(self, key: str, value: T) -> None:

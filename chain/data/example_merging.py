@@ -1,0 +1,163 @@
+"""Merging examples of the same shape into minibatches, by Kaldi's --minibatch-size rules."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from chain.data.example import ChainExample, ExampleInput, ExampleOutput
+from chain.data.example_indexes import Indexes
+from chain.errors import DataError, OptionError
+from chain.graph.supervision import Supervision, merge_supervision
+from chain.io.compressed import CompressedMatrix, decompress
+
+logger = logging.getLogger(__name__)
+
+_SIZES = r"[0-9]{1,9}(:[0-9]{1,9})?(,[0-9]{1,9}(:[0-9]{1,9})?)*"
+_RULES = re.compile(rf"{_SIZES}|[0-9]{{1,9}}={_SIZES}(/[0-9]{{1,9}}={_SIZES})*")
+
+
+@dataclass(frozen=True)
+class MinibatchRules:
+    """Example size -> the allowed minibatch sizes, as (smallest, largest) spans."""
+
+    spans: dict[int, list[tuple[int, int]]]
+
+    @classmethod
+    def parse(cls, text: str) -> "MinibatchRules":
+        """`64`, `1:64`, `128,64` or `150=32,16/300=16,8`."""
+        rules = [rule.rpartition("=")[::2] for rule in text.split("/")] if _RULES.fullmatch(text) else []
+        spans = {
+            int(size or 0): [(int(span.split(":")[0]), int(span.split(":")[-1])) for span in sizes.split(",")]
+            for size, sizes in rules
+        }
+        ordered = all(0 < low <= high for allowed in spans.values() for low, high in allowed)
+        if not rules or len(spans) < len(rules) or not ordered:
+            raise OptionError(
+                f"--minibatch-size={text}: expected sizes such as 64, 1:64, 128,64 or 150=32,16/300=8"
+            )
+        return cls(spans)
+
+    def largest(self, example_size: int, available: int = 2**31) -> int:
+        """The largest minibatch that the nearest rule allows of `available` examples; 0 if none."""
+        nearest = min(self.spans, key=lambda size: abs(size - example_size))
+        return max((min(high, available) for low, high in self.spans[nearest] if low <= available), default=0)
+
+
+def example_size(example: ChainExample) -> int:
+    """What the rules go by: the most rows of any input or output."""
+    return max(part.indexes.num_rows for part in (*example.inputs, *example.outputs))
+
+
+def structure(example: ChainExample) -> Hashable:
+    """Equal for examples that can share a minibatch."""
+    shape: list[Hashable] = [(name, indexes, features.shape) for name, indexes, features in example.inputs]
+    for name, indexes, graphs, weights in example.outputs:
+        shape.append((name, indexes, graphs.weight, graphs.label_dim, graphs.is_end_to_end, weights is None))
+    return tuple(shape)
+
+
+def merge_inputs(examples: Sequence[ChainExample], compress: bool = False) -> tuple[ExampleInput, ...]:
+    """The inputs of single sequences of one structure, sequence after sequence, sorted by name."""
+    merged = []
+    for parts in zip(*(example.inputs for example in examples), strict=True):
+        features = _stack([part.features for part in parts])
+        indexes = Indexes(parts[0].indexes.times, len(parts))
+        merged.append(
+            ExampleInput(
+                parts[0].name, indexes, CompressedMatrix.compress(features) if compress else features
+            )
+        )
+    return tuple(sorted(merged, key=lambda part: part.name))
+
+
+def merge_outputs(parts: Sequence[ExampleOutput], supervision: Supervision) -> ExampleOutput:
+    """`supervision` is that of all `parts` together."""
+    weights = [part.deriv_weights for part in parts if part.deriv_weights is not None]
+    indexes = Indexes(parts[0].indexes.times, len(parts), time_major=len(parts) > 1)
+    return ExampleOutput(
+        parts[0].name, indexes, supervision, np.array(weights).T.ravel() if weights else None
+    )
+
+
+def merge_examples(examples: Sequence[ChainExample], compress: bool = False) -> ChainExample:
+    """One example of all these single sequences, which must have the same `structure`."""
+    outputs = [
+        merge_outputs(parts, merge_supervision([part.supervision for part in parts]))
+        for parts in zip(*(example.outputs for example in examples), strict=True)
+    ]
+    return ChainExample(merge_inputs(examples, compress), tuple(outputs))
+
+
+def require_single_sequence(key: str, example: ChainExample) -> None:
+    if any(part.indexes.num_sequences > 1 for part in (*example.inputs, *example.outputs)):
+        raise DataError(f"example {key} is already merged; use the examples that it was merged from")
+
+
+def _stack(matrices: Sequence[np.ndarray | CompressedMatrix]) -> np.ndarray:
+    packed = [matrix for matrix in matrices if isinstance(matrix, CompressedMatrix)]
+    if len(packed) == len(matrices) and len({matrix.format for matrix in packed}) == 1:
+        return decompress(packed).reshape(-1, packed[0].shape[1])
+    return np.concatenate([m if isinstance(m, np.ndarray) else m.to_array() for m in matrices])
+
+
+@dataclass
+class _Pool:
+    """The examples of one structure."""
+
+    example_size: int
+    full_size: int
+    waiting: list[tuple[str, ChainExample]]
+    minibatches: Counter[int]
+
+    def take(self, count: int) -> list[tuple[str, ChainExample]]:
+        taken, self.waiting = self.waiting[:count], self.waiting[count:]
+        self.minibatches[count] += 1
+        return taken
+
+
+def group_examples(
+    examples: Iterable[tuple[str, ChainExample]], rules: MinibatchRules
+) -> Iterator[list[tuple[str, ChainExample]]]:
+    """The members of each minibatch: the largest allowed until the input ends, then ever smaller ones.
+
+    As in Kaldi, what then fills no allowed size is discarded, and the counts are logged.
+    """
+    pools: dict[Hashable, _Pool] = {}
+    for key, example in examples:
+        if (pool := pools.get(shape := structure(example))) is None:
+            require_single_sequence(key, example)
+            size = example_size(example)
+            pool = pools[shape] = _Pool(size, rules.largest(size), [], Counter())
+        pool.waiting.append((key, example))
+        if len(pool.waiting) == pool.full_size:
+            yield pool.take(pool.full_size)
+    for pool in pools.values():
+        while count := rules.largest(pool.example_size, len(pool.waiting)):
+            yield pool.take(count)
+    if pools:
+        _log_counts(sorted(pools.values(), key=lambda pool: pool.example_size))
+
+
+def _log_counts(pools: list[_Pool]) -> None:
+    merged = [sum(size * count for size, count in pool.minibatches.items()) for pool in pools]
+    discarded = sum(len(pool.waiting) for pool in pools)
+    total, minibatches = sum(merged) + discarded, sum(pool.minibatches.total() for pool in pools)
+    frames = sum(
+        pool.example_size * (count + len(pool.waiting)) for pool, count in zip(pools, merged, strict=True)
+    )
+    entries = []
+    for pool in pools:
+        sizes = ",".join(f"{size}->{count}" for size, count in sorted(pool.minibatches.items()))
+        entries.append(f"{pool.example_size}={{{sizes},d={len(pool.waiting)}}}")
+    logger.info("Merged specific eg types as follows [input frames={minibatch size->count,d=discarded}]")
+    logger.info("%s", ",".join(entries))
+    logger.info(
+        "Processed %d egs of avg. size %.4g into %d minibatches, discarding %.4g%% of egs.  "
+        "Avg minibatch size was %.4g, #distinct types of egs/minibatches was %d/%d",
+        *(total, frames / total, minibatches, 100 * discarded / total, sum(merged) / max(minibatches, 1)),
+        *(len(pools), sum(len(pool.minibatches) for pool in pools)),
+    )
