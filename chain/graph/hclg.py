@@ -26,8 +26,6 @@ from chain.options import option
 
 logger = logging.getLogger(__name__)
 
-# Determinizing an n-gram model shrinks L o G. Growth beyond this means that it would never end.
-_MAX_GROWTH, _MIN_STATE_LIMIT = 20, 200_000
 _COPIED = (
     "word_boundary.*",
     "align_lexicon.*",
@@ -71,17 +69,30 @@ def make_graph(
 
 def make_hclg(lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel) -> Fst:
     """Transition-ids to words."""
-    graph = _logged("L o G", fst_ops.compose(lang.lexicon_fst(disambig=True), grammar))
+    graph = _logged("L o G", fst_ops.compose(lang.lexicon_fst(disambig=True), _deterministic(grammar, lang)))
     if graph.num_states == 0:
         raise DataError("the grammar accepts no sentence that the lexicon can pronounce")
-    graph = fst_ops.determinize(graph, max_states=max(_MAX_GROWTH * graph.num_states, _MIN_STATE_LIMIT))
-    graph = _logged("LG", fst_ops.push_special(fst_ops.minimize_encoded(graph)))
+    graph = _logged("LG", fst_ops.push_special(fst_ops.minimize_encoded(fst_ops.determinize(graph))))
     graph, labels = fst_ops.compose_context(
         graph, tree.context_width, tree.central_position, lang.disambig_phones
     )
     graph = _logged("H o CLG", fst_ops.compose(h_transducer(labels, tree, model), graph))
     graph = fst_ops.remove_local_epsilons(erase_disambig(fst_ops.determinize(graph), model))
     return add_self_loops(fst_ops.minimize_encoded(graph), model)
+
+
+def _deterministic(grammar: Fst, lang: Lang) -> Fst:
+    """The grammar with no two arcs of a state alike in input, so that determinizing L o G is sure to end.
+
+    Epsilons count as back-off arcs. A grammar that is still ambiguous is determinized alone, where failure
+    shows quickly as growth.
+    """
+    labels = grammar.arcs["ilabel"]
+    marked = fst_ops.with_arcs(grammar, ilabel=np.where(labels == 0, lang.words.get("#0", 0), labels))
+    choices = marked.sources.astype(np.int64) << 32 | marked.arcs["ilabel"]
+    if np.diff(np.sort(choices)).all():
+        return marked
+    return fst_ops.determinize(grammar, max_states=4 * grammar.num_states + 5000)
 
 
 def _logged(name: str, fst: Fst) -> Fst:
