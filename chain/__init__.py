@@ -19,10 +19,12 @@ _HOMES = {
     "compute_chain_objf_and_deriv": "chain.objective.objective",
     "read_chain_examples": "chain.data.example",
 }
-__all__ = sorted(_HOMES)
+__all__ = [*_HOMES, "train"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "train":  # the package is also the function
+        return importlib.import_module("chain.train")
     if name not in _HOMES:
         raise AttributeError(f"module 'chain' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,202 @@
+"""From the plan of a forward pass to that of its backward pass, with gradients and natural-gradient statistics.
+
+Only the chain of derivatives is on the main stream. Gradients and statistics, which nothing needs before the
+update, run beside it and fill the gaps between its kernels.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from chain.nnet.buffers import FLOAT32, Buffer, View, padded
+from chain.nnet.derivs import Derivs
+from chain.nnet.device_nnet import DeviceNnet
+from chain.nnet.executor import Op
+from chain.nnet.ops.activation import Activation, ActivationBackward
+from chain.nnet.ops.basic import Copies, Copy, Product
+from chain.nnet.ops.combine import Combine
+from chain.nnet.ops.linear import PartialProducts, SplicedProduct
+from chain.nnet.ops.maxpool import Maxpool, MaxpoolBackward
+from chain.nnet.ops.preconditioner import MeasureEnergies, Samples, Side
+from chain.nnet.ops.rows import Normalize
+from chain.nnet.parameters import Layer
+from chain.nnet.plan import OpList, Plan
+
+GRADIENT_STREAM, STATISTICS_STREAM = 0, 1
+
+
+@dataclass
+class BackwardPlan(OpList):
+    """`derivs` are those of the outputs, for the caller to fill. `clearing` may run any time before `ops`.
+
+    For each side of the natural gradient, by index: its number of rows, and the products that form its J after
+    `ops`, on the minibatches that refresh it.
+    """
+
+    derivs: dict[str, View] = field(default_factory=dict)
+    clearing: list[Op] = field(default_factory=list)
+    rows: dict[int, int] = field(default_factory=dict)
+    correlations: dict[int, list[Product]] = field(default_factory=dict)
+
+
+def compile_backward(network: DeviceNnet, plan: Plan, sides: Mapping[str, tuple[Side, Side]]) -> BackwardPlan:
+    """Bind `plan` only afterwards: this may ask its activations to record their norms."""
+    return _Compiler(network, plan, sides).backward
+
+
+class _Compiler:
+    def __init__(self, network: DeviceNnet, plan: Plan, sides: Mapping[str, tuple[Side, Side]]) -> None:
+        self._n, self._dtype = plan.num_sequences, network.dtype
+        self._sides = {network.parameters.layers[name]: pair for name, pair in sides.items()}
+        self.backward = BackwardPlan()
+        self._emit = self.backward.ops.append
+        self._derivs = Derivs(self.backward, self._n, self._dtype)
+        read = [*(view for op in plan.ops for view in op.sources()), *plan.outputs.values()]
+        self._readers = Counter(view.buffer for view in read)
+        self._products = {op.target.buffer for op in plan.ops if isinstance(op, SplicedProduct)}
+        self._activations: dict[Buffer, Activation | ActivationBackward] = {
+            op.target.buffer: op for op in plan.ops if isinstance(op, Activation)
+        }
+        for name, output in plan.outputs.items():
+            self.backward.derivs[name] = self._derivs.new(output)
+            self._derivs.send(output, self.backward.derivs[name])
+        for op in reversed(plan.ops):
+            self._reverse(op)
+        self.backward.clearing += self._derivs.clearing(GRADIENT_STREAM)
+
+    def _reverse(self, op: Op) -> None:
+        derivs = self._derivs
+        if not isinstance(op, Combine | Activation | SplicedProduct | PartialProducts | Normalize | Maxpool):
+            return
+        if not op.target.buffer.needs_deriv:
+            return
+        match op:
+            case Combine():
+                deriv = derivs.matrix(op.target)
+                for piece in op.expression.pieces:
+                    derivs.send_piece(piece, deriv, op.backprop_scale)
+            case Activation():
+                self._activation(op)
+            case SplicedProduct():
+                self._spliced_product(op)
+            case PartialProducts():
+                self._partial_products(op)
+            case Normalize():
+                deriv, result = derivs.matrix(op.target, op.target.fold), derivs.new(op.source)
+                self._emit(
+                    replace(op, target=result.folded(op.target.fold), deriv=deriv.folded(op.target.fold))
+                )
+                derivs.send(op.source, result)
+            case Maxpool():
+                result = derivs.new(op.source)
+                self._emit(MaxpoolBackward(result, derivs.matrix(op.target), op))
+                derivs.send(op.source, result)
+
+    def _activation(self, op: Activation) -> None:
+        deriv, source = self.backward.view(self._derivs.take(op.target), self._dtype, fold=op.fold), op.source
+        if source.buffer.needs_deriv:
+            disposable = source.buffer in self._products and self._readers[source.buffer] == 1
+            result = source if disposable else self._derivs.new(source)
+            self._emit(backward := ActivationBackward(result, deriv, op))
+            if result == result.buffer.whole:
+                self._activations[result.buffer] = backward
+            self._derivs.send(source, result)
+        if op.bypass:
+            self._derivs.send_bypass(op.bypass, deriv)
+
+    def _spliced_product(self, op: SplicedProduct) -> None:
+        layer, source, fold = op.layer, op.source, op.source.fold
+        stride, rank = layer.shape.stride, layer.projects * layer.shape.rank_out
+        deriv = self._derivs.matrix(op.target, fold).folded(fold)
+        if layer.shape.trainable:
+            self._emit(Product(layer.gradient, deriv, source, transpose_a=True, stream=GRADIENT_STREAM))
+        result = self._derivs.new(source, rank)
+        projection = result.col_range(source.cols, rank)
+        if source.buffer.needs_deriv:
+            self._emit(Product(result.folded(fold), deriv, layer.operand))
+            self._derivs.send(source, result.col_range(0, source.cols))
+        elif layer.projects:
+            self._emit(Product(projection, deriv, layer.operand[:, stride:], stream=STATISTICS_STREAM))
+        if layer.projects:
+            inward, outward = self._sides[layer]
+            inputs = self._sample(inward, source, self._project(layer, source))
+            self._measure(inputs, self._sample(outward, deriv, projection))
+        elif layer in self._sides:
+            self._sample_gradient(layer)
+
+    def _partial_products(self, op: PartialProducts) -> None:
+        layer, source, rows = op.layer, op.source, op.layer.shape.rows
+        cols = op.partial_cols if len(op.runs) > 1 else rows
+        deriv = self._derivs.matrix(op.target.col_range(0, cols))
+        if layer.shape.trainable:
+            stacked = Buffer(cols, source.cols, FLOAT32).whole
+            self._emit(Product(stacked, deriv, source, transpose_a=True, stream=GRADIENT_STREAM))
+            parts = [stacked.row_range(k * padded(rows), rows) for k in range(len(op.runs))]
+            copies = [Copy(layer.offset_columns(layer.gradient, k), part) for k, part in enumerate(parts)]
+            self._emit(Copies(copies, stream=GRADIENT_STREAM))
+        if layer.projects:
+            inward, outward = self._sides[layer]
+            projection = self.backward.view(op.projection(self._n), self._dtype, stream=STATISTICS_STREAM)
+            runs = [source.row_range(run.start, len(run)) for run in op.runs]
+            self.backward.correlations[inward.index] = [
+                Product(layer.offset_columns(inward.correlation, k), projection, run, transpose_a=True)
+                for k, run in enumerate(runs)
+            ]
+            output = deriv.row_range(op.runs[0].start, len(op.runs[0])).col_range(0, rows)
+            outputs = self._sample(outward, output, self._project(layer, output))
+            self._measure(Samples(inward, [self._norms(run) for run in runs], projection), outputs)
+        if source.buffer.needs_deriv:
+            self._derivs.send_product(source, deriv, layer.operand[:cols])
+
+    def _project(self, layer: Layer, narrow: View) -> View:
+        directions = layer.narrow_directions
+        projection = Buffer(narrow.rows, len(directions), self._dtype).whole
+        self._emit(
+            Product(
+                projection, narrow, directions[:, : narrow.cols], transpose_b=True, stream=STATISTICS_STREAM
+            )
+        )
+        return projection
+
+    def _sample(self, side: Side, values: View, projection: View) -> Samples:
+        correlation = side.correlation[:, : values.cols]
+        self.backward.correlations[side.index] = [Product(correlation, projection, values, transpose_a=True)]
+        return Samples(side, [self._norms(values)], projection)
+
+    def _sample_gradient(self, layer: Layer) -> None:
+        """A convolution's input side sees the rows of G, and its output side the columns of what that leaves."""
+        (inward, outward), shape, gradient = self._sides[layer], layer.shape, layer.gradient
+        right, left = (
+            Buffer(shape.rows, shape.rank_in, FLOAT32).whole,
+            Buffer(shape.cols, shape.rank_out, FLOAT32).whole,
+        )
+        padded_rest = Buffer(shape.rows, shape.stride, FLOAT32).whole
+        rest = padded_rest.col_range(0, shape.cols)
+        for op in (
+            Product(right, gradient, inward.directions, transpose_b=True),
+            Copies([Copy(padded_rest, gradient)]),
+            Product(padded_rest, right, inward.directions, alpha=-1, beta=1),
+            Product(left, rest, outward.directions[:, : shape.rows], transpose_a=True, transpose_b=True),
+        ):
+            self._emit(replace(op, stream=GRADIENT_STREAM))
+        self.backward.correlations |= {
+            inward.index: [Product(inward.correlation, right, gradient, transpose_a=True)],
+            outward.index: [Product(outward.correlation[:, : shape.rows], left, rest, True, True)],
+        }
+        self._measure(
+            Samples(inward, [gradient], right), Samples(outward, [rest], left), stream=GRADIENT_STREAM
+        )
+
+    def _measure(self, *samples: Samples, stream: int = STATISTICS_STREAM) -> None:
+        self._emit(MeasureEnergies(samples, stream=stream))
+        self.backward.rows |= {sample.side.index: sample.projection.rows for sample in samples}
+
+    def _norms(self, values: View) -> View:
+        """A matrix with the same sum of squares as `values`: a far smaller one, if an activation wrote them."""
+        op = self._activations.get(values.buffer)
+        if op is None or not values.has_whole_rows:
+            return values
+        op.norms = op.norms or op.new_norms()
+        return op.norms.whole.row_range(values.row // self._n, values.rows // self._n)

@@ -1,0 +1,292 @@
+// ReLU, batchnorm, dropout and bypass as one operation. ops/activation.py derives the formulas.
+//
+// Each direction is two passes: column sums, then the elementwise formula. A block owns TILE columns of a run of
+// rows, and a thread WIDTH of those columns in every DOWN-th row. The last block of a tile to finish its sums
+// adds up those of all blocks, in a fixed order, so results repeat and need no launch of their own.
+#include "common.cuh"
+
+#ifndef T
+#define T bf16
+#endif
+#ifndef WIDTH
+#define WIDTH 8
+#endif
+
+constexpr int THREADS = 256, TILE = 128, ACROSS = TILE / WIDTH, DOWN = THREADS / ACROSS;
+constexpr int ROWS_PER_BLOCK = 128;  // in the elementwise passes
+constexpr int UNROLL = 4;
+enum { MEAN, SCALE, INVERSE_VARIANCE, REPAIR, MEAN_DERIV, SLOPE };  // rows of `coefficients`
+enum { COUNT, FIRST, SECOND };                                      // rows of a component's statistics
+
+struct Activation {
+  const T* source;
+  const T* mask;
+  const int* mask_frames;
+  float* coefficients;
+  int source_stride, mask_stride;
+  int rows, cols, rows_per_frame, fold;
+  float floor;  // 0 with a ReLU, else minus infinity
+  int unused;
+};
+
+struct Statistics {
+  double *relu_batch, *batchnorm_batch;  // written, unless null
+  const double *relu_running, *batchnorm_running;
+  float epsilon, target_rms, lower_threshold, upper_threshold, repair_scale;
+  int unused;
+};
+
+// WIDTH elements as they lie in memory, so that many loads can be in flight in few registers.
+struct __align__(sizeof(T) * WIDTH) Packet {
+  T values[WIDTH];
+  __device__ __forceinline__ float operator[](int j) const { return to_float(values[j]); }
+};
+
+__device__ __forceinline__ Packet fetch(const T* matrix, int stride, int row, int col) {
+  return *reinterpret_cast<const Packet*>(matrix + (long long)row * stride + col);
+}
+
+__device__ __forceinline__ Packet fetch_mask(const Activation& a, int frame, int row_in_frame, int col) {
+  const int sequences = a.rows_per_frame / a.fold;
+  return fetch(a.mask, a.mask_stride, a.mask_frames[frame] * sequences + row_in_frame / a.fold, col);
+}
+
+__device__ __forceinline__ float rectify(float x, float floor) { return x < floor ? floor : x; }  // keeps NaN
+
+// Reduces each thread's `sums` over the grid's column of blocks. Returns true in the threads that then hold
+// the `totals` of column blockIdx.x * TILE + threadIdx.x.
+template <int SUMS>
+__device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* partials, unsigned* arrivals,
+                            double (&totals)[SUMS]) {
+  __shared__ __align__(16) float staged[SUMS][DOWN][TILE];
+  __shared__ double halves[SUMS][TILE];
+  __shared__ bool is_last;
+#pragma unroll
+  for (int s = 0; s < SUMS; s++) store(&staged[s][threadIdx.x / ACROSS][threadIdx.x % ACROSS * WIDTH], sums[s]);
+  __syncthreads();
+  const int lane = threadIdx.x % TILE, half = threadIdx.x / TILE, col = blockIdx.x * TILE + lane;
+  if (half == 0 && col < cols) {
+#pragma unroll
+    for (int s = 0; s < SUMS; s++) {
+      float sum = 0;
+      for (int down = 0; down < DOWN; down++) sum += staged[s][down][lane];
+      partials[(blockIdx.y * SUMS + s) * cols + col] = sum;
+    }
+    __threadfence();
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    is_last = atomicAdd(&arrivals[blockIdx.x], 1u) == gridDim.y - 1;
+    if (is_last) arrivals[blockIdx.x] = 0;
+    __threadfence();
+  }
+  __syncthreads();
+  if (!is_last) return false;
+
+#pragma unroll
+  for (int s = 0; s < SUMS; s++) totals[s] = 0;
+  if (col < cols) {
+#pragma unroll 8
+    for (int block = half; block < gridDim.y; block += 2)
+#pragma unroll
+      for (int s = 0; s < SUMS; s++) totals[s] += __ldcg(&partials[(block * SUMS + s) * cols + col]);
+  }
+#pragma unroll
+  for (int s = 0; s < SUMS; s++)
+    if (half == 1) halves[s][lane] = totals[s];
+  __syncthreads();
+#pragma unroll
+  for (int s = 0; s < SUMS; s++) totals[s] += halves[s][lane];
+  return half == 0 && col < cols;
+}
+
+// Sums r, r^2 and [r > 0] over `rows` rows, none if only stored statistics are wanted, and sets the
+// coefficients of the forward pass and of self-repair.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gather_statistics(Activation a, Statistics s, int rows, float* partials, unsigned* arrivals) {
+  const int first_col = blockIdx.x * TILE + threadIdx.x % ACROSS * WIDTH;
+  float sums[3][WIDTH] = {};
+  if (first_col < a.cols) {
+    const int step = gridDim.y * DOWN;
+    for (int row = blockIdx.y * DOWN + threadIdx.x / ACROSS; row < rows; row += UNROLL * step) {
+      Packet x[UNROLL];
+#pragma unroll
+      for (int u = 0; u < UNROLL; u++)
+        x[u] = fetch(a.source, a.source_stride, min(row + u * step, rows - 1), first_col);
+#pragma unroll
+      for (int u = 0; u < UNROLL; u++) {
+        if (row + u * step >= rows) break;
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+          const float r = rectify(x[u][j], a.floor);
+          sums[0][j] += r, sums[1][j] += r * r, sums[2][j] += r > 0 ? 1.0f : 0.0f;
+        }
+      }
+    }
+  }
+  double totals[3];
+  if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
+
+  const int col = blockIdx.x * TILE + threadIdx.x;
+  auto at = [&](int row) { return row * a.cols + col; };
+  float repair = 0;
+  if (s.relu_batch) {
+    s.relu_batch[at(COUNT)] = rows, s.relu_batch[at(FIRST)] = totals[0], s.relu_batch[at(SECOND)] = totals[2];
+    const double active = (totals[2] + s.relu_running[at(SECOND)]) / (rows + s.relu_running[at(COUNT)]);
+    repair = active <= s.lower_threshold ? s.repair_scale : active > s.upper_threshold ? -s.repair_scale : 0.0f;
+  }
+  double count = 0, sum = 0, squares = 0;
+  if (s.batchnorm_batch) {
+    s.batchnorm_batch[at(COUNT)] = count = rows;
+    s.batchnorm_batch[at(FIRST)] = sum = totals[0];
+    s.batchnorm_batch[at(SECOND)] = squares = totals[1];
+  } else if (s.batchnorm_running) {
+    count = s.batchnorm_running[at(COUNT)];
+    sum = s.batchnorm_running[at(FIRST)], squares = s.batchnorm_running[at(SECOND)];
+  }
+  const double mean = count > 0 ? sum / count : 0.0;
+  const double variance = count > 0 ? fmax(squares / count - mean * mean, 0.0) + s.epsilon : 1.0;
+  a.coefficients[at(MEAN)] = mean;
+  a.coefficients[at(SCALE)] = s.target_rms / sqrt(variance);
+  a.coefficients[at(INVERSE_VARIANCE)] = 1 / variance;
+  a.coefficients[at(REPAIR)] = repair;
+  a.coefficients[at(MEAN_DERIV)] = a.coefficients[at(SLOPE)] = 0;
+}
+
+// The rows and columns of one block of an elementwise pass. blockIdx.x counts tiles, then parts of a frame,
+// then frames.
+struct Patch {
+  int frame, first, end, col, index;
+  __device__ Patch(const Activation& a, bool backwards) {
+    const int tiles = (a.cols + TILE - 1) / TILE, parts = (a.rows_per_frame + ROWS_PER_BLOCK - 1) / ROWS_PER_BLOCK;
+    const int block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    frame = block / (tiles * parts), index = block % (tiles * parts);
+    col = index % tiles * TILE + threadIdx.x % ACROSS * WIDTH;
+    first = index / tiles * ROWS_PER_BLOCK;
+    end = col < a.cols ? min(first + ROWS_PER_BLOCK, a.rows_per_frame) : 0;
+    first += threadIdx.x / ACROSS;
+  }
+  __device__ void record_norm(float squares, float* norms, int norms_stride) const {
+    if (!norms) return;
+    squares = block_sum(squares);
+    if (threadIdx.x == 0) norms[frame * norms_stride + index] = sqrtf(squares);
+  }
+};
+
+// The elementwise passes go from the last row to the first, to start with what the sums left in the cache.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    activate(Activation a, const T* bypass, int bypass_stride, const int* bypass_frames, float bypass_scale,
+             T* target, int target_stride, float* norms, int norms_stride) {
+  const Patch p(a, true);
+  float mean[WIDTH], scale[WIDTH], squares = 0;
+  if (p.end) load(a.coefficients + MEAN * a.cols + p.col, mean), load(a.coefficients + SCALE * a.cols + p.col, scale);
+  const int base = p.frame * a.rows_per_frame, bypass_base = bypass ? bypass_frames[p.frame] * a.rows_per_frame : 0;
+  for (int row = p.first; row < p.end; row += UNROLL * DOWN) {
+    Packet x[UNROLL], b[UNROLL];
+#pragma unroll
+    for (int u = 0; u < UNROLL; u++) {
+      const int n = min(row + u * DOWN, p.end - 1);
+      x[u] = fetch(a.source, a.source_stride, base + n, p.col);
+      if (bypass) b[u] = fetch(bypass, bypass_stride, bypass_base + n, p.col);
+    }
+#pragma unroll
+    for (int u = 0; u < UNROLL; u++) {
+      const int n = row + u * DOWN;
+      if (n >= p.end) break;
+      float y[WIDTH];
+#pragma unroll
+      for (int j = 0; j < WIDTH; j++) y[j] = (rectify(x[u][j], a.floor) - mean[j]) * scale[j];
+      if (a.mask) {
+        const Packet m = fetch_mask(a, p.frame, n, p.col);
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) y[j] *= m[j];
+      }
+#pragma unroll
+      for (int j = 0; j < WIDTH; j++) {
+        if (bypass) y[j] += bypass_scale * b[u][j];
+        squares += y[j] * y[j];
+      }
+      store(target + (long long)(base + n) * target_stride + p.col, y);
+    }
+  }
+  p.record_norm(squares, norms, norms_stride);
+}
+
+// Sums g and g * (r - mean), and sets the coefficients of batchnorm's backward pass.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gather_derivs(Activation a, const T* deriv, int deriv_stride, float* partials, unsigned* arrivals) {
+  const int first_col = blockIdx.x * TILE + threadIdx.x % ACROSS * WIDTH;
+  float sums[2][WIDTH] = {};
+  if (first_col < a.cols) {
+    float mean[WIDTH];
+    load(a.coefficients + MEAN * a.cols + first_col, mean);
+    const int step = gridDim.y * DOWN;
+    for (int row = blockIdx.y * DOWN + threadIdx.x / ACROSS; row < a.rows; row += UNROLL * step) {
+      Packet x[UNROLL], d[UNROLL];
+#pragma unroll
+      for (int u = 0; u < UNROLL; u++) {
+        const int n = min(row + u * step, a.rows - 1);
+        x[u] = fetch(a.source, a.source_stride, n, first_col), d[u] = fetch(deriv, deriv_stride, n, first_col);
+      }
+#pragma unroll
+      for (int u = 0; u < UNROLL; u++) {
+        const int n = row + u * step;
+        if (n >= a.rows) break;
+        Packet m;
+        if (a.mask) m = fetch_mask(a, n / a.rows_per_frame, n % a.rows_per_frame, first_col);
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+          const float g = a.mask ? d[u][j] * m[j] : d[u][j];
+          sums[0][j] += g, sums[1][j] += g * (rectify(x[u][j], a.floor) - mean[j]);
+        }
+      }
+    }
+  }
+  double totals[2];
+  if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
+  float* coefficients = a.coefficients + blockIdx.x * TILE + threadIdx.x;
+  coefficients[MEAN_DERIV * a.cols] = totals[0] / a.rows;
+  coefficients[SLOPE * a.cols] = totals[1] / a.rows * coefficients[INVERSE_VARIANCE * a.cols];
+}
+
+// `target` may be a.source or `deriv`: a thread reads its elements before it writes them.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    backpropagate(Activation a, const T* deriv, int deriv_stride, T* target, int target_stride, float* norms,
+                  int norms_stride) {
+  const Patch p(a, true);
+  // The derivative of an active unit is scale * g + slope * x + offset.
+  float scale[WIDTH], slope[WIDTH], offset[WIDTH], repair[WIDTH], squares = 0;
+  if (p.end) {
+    float mean[WIDTH];
+    const float* c = a.coefficients + p.col;
+    load(c + MEAN * a.cols, mean), load(c + SCALE * a.cols, scale), load(c + REPAIR * a.cols, repair);
+    load(c + MEAN_DERIV * a.cols, offset), load(c + SLOPE * a.cols, slope);
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) offset[j] = scale[j] * (mean[j] * slope[j] - offset[j]), slope[j] *= -scale[j];
+  }
+  const int base = p.frame * a.rows_per_frame;
+  for (int row = p.first; row < p.end; row += UNROLL * DOWN) {
+    Packet x[UNROLL], d[UNROLL];
+#pragma unroll
+    for (int u = 0; u < UNROLL; u++) {
+      const int n = base + (row + u * DOWN < p.end ? row + u * DOWN : row);
+      x[u] = fetch(a.source, a.source_stride, n, p.col), d[u] = fetch(deriv, deriv_stride, n, p.col);
+    }
+#pragma unroll
+    for (int u = 0; u < UNROLL; u++) {
+      const int n = row + u * DOWN;
+      if (n >= p.end) break;
+      Packet m;
+      if (a.mask) m = fetch_mask(a, p.frame, n, p.col);
+      float result[WIDTH];
+#pragma unroll
+      for (int j = 0; j < WIDTH; j++) {
+        const float g = a.mask ? d[u][j] * m[j] : d[u][j];
+        result[j] = repair[j] + (x[u][j] <= a.floor ? 0.0f : scale[j] * g + slope[j] * x[u][j] + offset[j]);
+        squares += result[j] * result[j];
+      }
+      store(target + (long long)(base + n) * target_stride + p.col, result);
+    }
+  }
+  p.record_norm(squares, norms, norms_stride);
+}

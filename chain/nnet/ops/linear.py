@@ -1,0 +1,71 @@
+"""A layer's forward product, in either of the forms that `chain.nnet.parameters` describes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from chain.nnet.buffers import View, padded
+from chain.nnet.executor import Executor, Launch, Op
+from chain.nnet.expression import Expression
+from chain.nnet.parameters import Layer
+from cudamatrix.matrix import CuMatrix
+
+
+@dataclass(eq=False)
+class SplicedProduct(Op):
+    """target = S W'. For a convolution both views are folded, to one row for each output height."""
+
+    target: View
+    source: View
+    layer: Layer
+
+    def sources(self) -> list[View]:
+        return [self.source]
+
+    def bind(self, executor: Executor) -> Launch:
+        return _bind(
+            executor, self.target, self.source, CuMatrix(self.layer.operand[:, : self.layer.shape.stride])
+        )
+
+
+@dataclass(eq=False)
+class PartialProducts(Op):
+    """target = [P_1, ..., P_K], each padded, followed by the K parts of the input's projection if there is room.
+
+    `runs[k]` is the rows of the source that the k-th time offset reads.
+    """
+
+    target: View
+    source: View
+    layer: Layer
+    runs: list[range]
+
+    def sources(self) -> list[View]:
+        return [self.source]
+
+    def bind(self, executor: Executor) -> Launch:
+        return _bind(executor, self.target, self.source, CuMatrix(self.layer.operand[: self.target.cols]))
+
+    @property
+    def partial_cols(self) -> int:
+        return len(self.runs) * padded(self.layer.shape.rows)
+
+    def output(self, num_sequences: int) -> Expression:
+        return self._sum(num_sequences, 0, self.layer.shape.rows)
+
+    def projection(self, num_sequences: int) -> Expression:
+        return self._sum(num_sequences, self.partial_cols, self.layer.shape.rank_in)
+
+    def _sum(self, num_sequences: int, first_col: int, cols: int) -> Expression:
+        views = [
+            self.target.row_range(run.start, len(run)).col_range(first_col + k * padded(cols), cols)
+            for k, run in enumerate(self.runs)
+        ]
+        first, *rest = (Expression.of(view, num_sequences) for view in views)
+        return sum(rest, first)
+
+
+def _bind(executor: Executor, target: View, source: View, weights: CuMatrix) -> Launch:
+    operands = 1.0, executor.matrix(source), weights, 0.0
+    return partial(executor.matrix(target).add_mat_mat, *operands, transpose_b=True, tf32=executor.tf32)

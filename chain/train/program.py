@@ -1,0 +1,131 @@
+"""Everything that a step does to one shape of minibatch, compiled and captured once: network, objective, gradients."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from chain.nnet.backprop import BackwardPlan, compile_backward
+from chain.nnet.buffers import FLOAT32, Buffer
+from chain.nnet.compiler import Mode, compile_forward
+from chain.nnet.device_nnet import DeviceNnet
+from chain.nnet.executor import NUM_SIDE_STREAMS, Launch, in_turn
+from chain.nnet.updater import Updater
+from chain.objective.den_graph import DenominatorGraph
+from chain.objective.numerator_batch import Capacity
+from chain.objective.objective import ChainObjective
+from chain.objective.options import ChainTrainingOptions
+from cudamatrix.device import Array
+from cudamatrix.kernel import load_kernel
+from cudamatrix.loss import softmax_cross_entropy_into
+
+OUTPUT, XENT_OUTPUT = "output", "output-xent"
+TOTALS = ("objf", "l2_term", "weight", "dropped", "xent_objf")
+
+
+class Shape(NamedTuple):
+    num_sequences: int
+    num_frames: int
+    frame_subsampling_factor: int
+    capacity: Capacity
+
+
+class Prepared(NamedTuple):
+    """A minibatch on the device."""
+
+    shape: Shape
+    inputs: dict[str, Array]
+    numerators: Array
+
+
+def output_times(outputs: list[str], num_frames: int, frame_subsampling_factor: int) -> dict[str, np.ndarray]:
+    return dict.fromkeys(outputs, np.arange(num_frames) * frame_subsampling_factor)
+
+
+class Program:
+    """`network`'s `output-xent`, if it is among `outputs`, gives logits."""
+
+    def __init__(
+        self,
+        network: DeviceNnet,
+        updater: Updater,
+        graph: DenominatorGraph,
+        opts: ChainTrainingOptions,
+        outputs: list[str],
+        shape: Shape,
+        mode: Mode,
+    ) -> None:
+        self._device = device = network.device
+        request = output_times(outputs, shape.num_frames, shape.frame_subsampling_factor)
+        plan = compile_forward(network, request, shape.num_sequences, mode, updater.controls)
+        self._backward = backward = (
+            compile_backward(network, plan, updater.natural_gradient.sides)
+            if mode.training
+            else BackwardPlan()
+        )
+        self._executor = executor = network.executor()
+        self._inputs = {name: executor.array(view) for name, view in plan.inputs.items()}
+        self._numerators = numerators = executor.allocate(shape.capacity.words, np.int32)
+        self._objective = objective = ChainObjective(
+            opts, graph, device, shape.num_sequences, shape.num_frames, shape.capacity, executor.allocate
+        )
+        values = {name: executor.matrix(view) for name, view in plan.outputs.items()}
+        derivs = {name: executor.matrix(view) for name, view in backward.derivs.items()}
+        posteriors, xent = None, []
+        self._xent_losses = executor.allocate(values[OUTPUT].num_rows)[
+            : values[OUTPUT].num_rows * (XENT_OUTPUT in values)
+        ]
+        if XENT_OUTPUT in values:
+            posteriors = executor.matrix(Buffer(*values[OUTPUT].shape, FLOAT32).whole)
+            operands = values[XENT_OUTPUT], posteriors, derivs.get(XENT_OUTPUT), self._xent_losses
+            weights = objective.deriv_weights(numerators)
+            # The objective is to be maximised, so its derivative is the loss's, negated.
+            xent.append(
+                functools.partial(
+                    softmax_cross_entropy_into,
+                    *operands,
+                    grad_scale=-opts.xent_regularize,
+                    row_weights=weights,
+                )
+            )
+        chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), posteriors)
+        self._steps = in_turn(
+            executor.bind([*backward.clearing, *plan.ops]), chain, *xent, executor.bind(backward.ops)
+        )
+        self.run = device.capture(self._steps)
+        self._correlations: dict[frozenset[int], tuple[Launch, Launch]] = {}
+
+    @property
+    def rows(self) -> dict[int, int]:
+        """How many rows each side of the natural gradient sees."""
+        return self._backward.rows
+
+    def load(self, minibatch: Prepared) -> None:
+        for name, matrix in self._inputs.items():
+            matrix[...] = minibatch.inputs[name].reshape(matrix.shape)
+        self._numerators[: minibatch.numerators.size] = minibatch.numerators
+
+    def correlate(self, sides: frozenset[int]) -> None:
+        """Form J for these sides of the natural gradient, from the latest run."""
+        if sides not in self._correlations:
+            products = [
+                op for side in sorted(sides & self.rows.keys()) for op in self._backward.correlations[side]
+            ]
+            spread = self._executor.bind(
+                replace(op, stream=i % NUM_SIDE_STREAMS) for i, op in enumerate(products)
+            )
+            self._correlations[sides] = self._device.capture(spread), spread
+        self._correlations[sides][0]()
+
+    def add_to_totals(self, totals: Array) -> None:
+        """totals: float64, laid out as TOTALS. Rows of dropped sequences may have no finite cross-entropy."""
+        chain, losses = self._objective.totals, self._xent_losses
+        if self._device.is_gpu:
+            kernel = load_kernel(Path(__file__).parent / "kernels/totals.cu", "add_to_totals")
+            kernel(1, 1024, totals, chain, losses, losses.size)
+        else:
+            totals += [*chain, -losses.sum(dtype=np.float64, where=np.isfinite(losses))]
