@@ -1,0 +1,139 @@
+"""A CUDA device, through CuPy. Importing this module imports CuPy."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from cudamatrix.device import Array, Device, Event, Shape, describe
+from cudamatrix.errors import ShapeError
+from cudamatrix.kernel import KERNELS, ceil_div, load_kernel
+
+runtime = cupy.cuda.runtime
+
+
+class Gpu(Device):
+    """See `Device` for what each method promises."""
+
+    is_gpu = True
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        def attribute(name: str) -> int:
+            return runtime.deviceGetAttribute(getattr(runtime, f"cudaDevAttr{name}"), index)
+
+        properties = runtime.getDeviceProperties(index)
+        self.index = index
+        self.name = f"{properties['name'].decode()} (GPU {index})"
+        self.compute_capability = (properties["major"], properties["minor"])
+        self.shared_memory_per_block = attribute("MaxSharedMemoryPerBlockOptin")
+        self.num_multiprocessors = attribute("MultiProcessorCount")
+        self.has_bfloat16 = self.compute_capability >= (8, 0)
+        # Streams that do not wait for the default stream, which other threads may use during a capture.
+        stream = functools.partial(cupy.cuda.Stream, non_blocking=True)
+        with self.selected():
+            self._staging_stream, self._capture_stream = stream(), stream(priority=-1)
+        self._streams: dict[int, Any] = defaultdict(stream)
+        self._entered: set[int] = set()
+
+    def array(self, host: ArrayLike) -> Array:
+        host = np.asarray(host, order="C")
+        array = self.empty(host.shape, host.dtype)
+        with self.selected():
+            self._upload(array, host)
+            self.synchronize()
+        return array
+
+    def stage(self, host: np.ndarray) -> Array:
+        with self.selected(), self._streams["staging"]:
+            return self.array(host)
+
+    def stage(self, host: np.ndarray) -> Array:
+        with self.selected(), self._staging_stream:
+            pinned = self.pinned(host.shape, host.dtype)
+            pinned[...] = host
+            array = self.empty(host.shape, host.dtype)
+            self._upload(array, pinned)
+            self.event().synchronize()
+        return array
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return array.get()
+
+    def pinned(self, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
+        size = math.prod(shape) if isinstance(shape, tuple) else shape
+        with self.selected():
+            memory = cupy.cuda.alloc_pinned_memory(max(1, size * np.dtype(dtype).itemsize))
+        return np.frombuffer(memory, dtype, size).reshape(shape)
+
+    def _upload(self, destination: Array, host: np.ndarray) -> None:
+        destination.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+
+    def fill_zero(self, array: Array) -> None:
+        if array.flags.c_contiguous:
+            array.data.memset_async(0, array.nbytes)
+            return
+        if array.ndim > 3 or (array.shape[-1] > 1 and array.strides[-1] != array.itemsize):
+            raise ShapeError(f"cannot clear {describe(array)} with strides {array.strides}")
+        _, rows, cols = (1, *array.shape)[-3:]
+        strides, row_bytes = (0, *array.strides)[-3:-1], cols * array.itemsize
+        word = math.gcd(16, array.data.ptr, row_bytes, *strides)
+        words = array.nbytes // word
+        kernel = load_kernel(KERNELS / "clear.cu", "clear_rows", WORD_BYTES=word)
+        sizes = map(np.int64, (words, rows, row_bytes // word, *strides))
+        kernel(ceil_div(words, 256), 256, array, *sizes)
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream(self.index).synchronize()
+
+    def event(self) -> Event:
+        event = cupy.cuda.Event(block=True, disable_timing=True)  # a waiting thread sleeps
+        event.record()
+        return event
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.index)
+
+    @contextmanager
+    def side_stream(self, index: int) -> Iterator[None]:
+        stream = self._streams[index]
+        stream.wait_event(self.event())
+        self._entered.add(index)
+        with stream:
+            yield
+
+    def join(self, index: int) -> None:
+        if index in self._entered:
+            with self._streams[index]:
+                event = self.event()
+            cupy.cuda.get_current_stream().wait_event(event)
+
+    def capture(self, function: Callable[[], object]) -> Callable[[], object]:
+        # A capture may wait only for streams that it has entered itself.
+        entered, self._entered = self._entered, set()
+        with self._capture_stream as stream:
+            # Relaxed: any thread may allocate, and kernels may be compiled and loaded, meanwhile.
+            stream.begin_capture(runtime.streamCaptureModeRelaxed)
+            try:
+                function()
+            except BaseException:
+                with suppress(runtime.CUDARuntimeError):
+                    stream.end_capture()
+                raise
+            finally:
+                self._entered = entered
+            return stream.end_capture().launch
+
+
+@functools.cache
+def open_gpu(index: int) -> Gpu:
+    """The one `Gpu` object for a CUDA device index."""
+    return Gpu(index)

@@ -1,0 +1,93 @@
+"""The CPU back end's threads: one persistent pool, for functions that release the GIL.
+
+Idle workers sleep. OpenBLAS's and OpenMP's spin instead, and two such pools on the same cores slow each other
+down, so matrix products are divided over this pool too (see `cudamatrix.blas`).
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+_Task = tuple[Callable[[int, int], object], int, int, "SimpleQueue[BaseException | None]"]
+
+
+@functools.cache
+def num_threads() -> int:
+    """`OMP_NUM_THREADS` if it is set, or else the number of cores that this process may use."""
+    if (requested := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return max(1, int(requested))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parallel_for(n: int, function: Callable[[int, int], object], *, grain: int = 1) -> None:
+    """Call `function(start, stop)` on ranges that tile `range(n)`, one a thread, each at least `grain` long.
+
+    The ranges depend only on `n`, `grain` and `num_threads()`. While the pool is in use, by another thread or
+    by an enclosing call, the caller works through them alone. Waking a worker takes some 50 microseconds.
+    """
+    parts = min(num_threads(), n // max(grain, 1))
+    if parts <= 1:
+        if n > 0:
+            function(0, n)
+        return
+    ranges = [(n * part // parts, n * (part + 1) // parts) for part in range(parts)]
+    pool = _pool()
+    if not pool.in_use.acquire(blocking=False):
+        for start, stop in ranges:
+            function(start, stop)
+        return
+    try:
+        pool.run(function, ranges)
+    finally:
+        pool.in_use.release()
+
+
+class _Pool:
+    def __init__(self, workers: int) -> None:
+        self.in_use = threading.Lock()
+        self._tasks: SimpleQueue[_Task] = SimpleQueue()
+        for _ in range(workers):
+            threading.Thread(target=self._work, name="cudamatrix", daemon=True).start()
+
+    def run(self, function: Callable[[int, int], object], ranges: list[tuple[int, int]]) -> None:
+        outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+        for start, stop in ranges[1:]:
+            self._tasks.put((function, start, stop, outcomes))
+        try:
+            function(*ranges[0])
+        finally:
+            errors = [outcomes.get() for _ in ranges[1:]]
+        for error in errors:
+            if error is not None:
+                raise error
+
+    def _work(self) -> None:
+        while True:
+            self._perform(*self._tasks.get())
+
+    @staticmethod
+    def _perform(
+        function: Callable[[int, int], object],
+        start: int,
+        stop: int,
+        outcomes: SimpleQueue[BaseException | None],
+    ) -> None:
+        try:
+            function(start, stop)
+        except BaseException as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
+
+
+@functools.cache
+def _pool() -> _Pool:
+    return _Pool(num_threads() - 1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits no threads
