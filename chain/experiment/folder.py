@@ -2,7 +2,7 @@
 
 It uses Kaldi's file names, so one reader opens ours, a Kaldi chain folder and a Vosk model folder.
 
-    experiment.json             ours only: {"format_version": 1, "settings": {...}}, the options and input digests
+    experiment.json             ours only: {"format_version": 1, "settings": {...}}
     final.mdl                   transition model and network (Vosk: am/final.mdl)
     tree, phones.txt            (Vosk: am/tree, graph/phones.txt)
     den.fst, normalization.fst  the denominator graph, and its form for numerators
@@ -111,8 +111,8 @@ class Experiment:
         tree = read_object(self.path("tree"), Tree.read)
         if tree.num_pdfs != (expected := self.transition_model.num_pdfs):
             raise DataError(
-                f"{self.path('tree')}: has {tree.num_pdfs} pdfs, but {self.path('transitions')} has {expected}; "
-                f"{_FROM_TRAINING}"
+                f"{self.path('tree')}: has {tree.num_pdfs} pdfs, but {self.path('transitions')} has "
+                f"{expected}; {_FROM_TRAINING}"
             )
         return tree
 
@@ -149,6 +149,13 @@ class Experiment:
                 raise DataError(
                     f"{lang.directory}: {name} is phone {phone}, but {symbols[name]} in {path}; {remedy}"
                 )
+
+
+def describe_model(directory: Path, front_end: FrontEnd, lang: Lang, frame_subsampling_factor: int) -> None:
+    """Write what the model's own file does not say about its inputs and outputs."""
+    front_end.write(directory)
+    lang.phones.write(directory / "phones.txt")
+    write_lines(directory / "frame_subsampling_factor", [str(frame_subsampling_factor)])
 
 
 def read_settings(directory: Path) -> dict[str, str] | None:

@@ -1,4 +1,4 @@
-"""One run at a time in a folder. The kernel holds the lock, so it ends with its process, however that ends."""
+"""One run at a time in a folder. The kernel holds the lock, so it never outlives its process."""
 
 import fcntl
 import os

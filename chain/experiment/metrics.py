@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from chain.errors import FormatError
+from chain.io.text import write_lines
 
 METRICS = "metrics.jsonl"
 
@@ -66,23 +67,24 @@ _KINDS: dict[str, type[Record]] = {"stage": StageRecord, "skipped": SkippedRecor
 
 
 class MetricsLog:
-    """Appends records. A resumed run first cuts the file back to the `size` that it had at the checkpoint."""
-
     def __init__(self, directory: Path) -> None:
-        self._path = directory / METRICS
+        """Records are added to those there, less a line that a killed run left unfinished."""
+        self._directory, self._path = directory, directory / METRICS
         self._path.touch()
-
-    @property
-    def size(self) -> int:
-        return self._path.stat().st_size
-
-    def truncate(self, size: int) -> None:
-        os.truncate(self._path, min(size, self.size))
+        os.truncate(self._path, self._path.read_bytes().rfind(b"\n") + 1)
 
     def write(self, record: Record) -> None:
-        kind = next(name for name, cls in _KINDS.items() if isinstance(record, cls))
         with self._path.open("a") as file:
-            print(json.dumps({"kind": kind} | _finite(dataclasses.asdict(record))), file=file)
+            print(_line(record), file=file)
+
+    def rewind(self, stage: str, step: int) -> None:
+        """Forget the stage's progress beyond `step`, which a resumed run is about to repeat."""
+        kept = [
+            record
+            for record in read_metrics(self._directory)
+            if not (isinstance(record, ProgressRecord) and record.stage == stage and record.step > step)
+        ]
+        write_lines(self._path, map(_line, kept))
 
 
 def read_metrics(directory: Path) -> list[Record]:
@@ -98,6 +100,11 @@ def read_metrics(directory: Path) -> list[Record]:
                 f"{path}:{number}: not a record that chain-train writes; remove the line"
             ) from None
     return records
+
+
+def _line(record: Record) -> str:
+    kind = next(name for name, cls in _KINDS.items() if isinstance(record, cls))
+    return json.dumps({"kind": kind} | _finite(dataclasses.asdict(record)))
 
 
 def _finite(value: Any) -> Any:
