@@ -10,6 +10,7 @@ import numpy as np
 
 from chain.data.example import ChainExample, ExampleInput, ExampleOutput
 from chain.data.example_indexes import Indexes
+from chain.data.example_packed import PackedExample
 from chain.errors import DataError, OptionError
 from chain.graph.supervision import Supervision, merge_supervision
 from chain.io.compressed import CompressedMatrix, decompress
@@ -52,14 +53,6 @@ def example_size(example: ChainExample) -> int:
     return max(part.indexes.num_rows for part in (*example.inputs, *example.outputs))
 
 
-def structure(example: ChainExample) -> Hashable:
-    """Equal for examples that can share a minibatch."""
-    shape: list[Hashable] = [(name, indexes, features.shape) for name, indexes, features in example.inputs]
-    for name, indexes, graphs, weights in example.outputs:
-        shape.append((name, indexes, graphs.weight, graphs.label_dim, graphs.is_end_to_end, weights is None))
-    return tuple(shape)
-
-
 def merge_inputs(examples: Sequence[ChainExample], compress: bool = False) -> tuple[ExampleInput, ...]:
     """The inputs of single sequences of one structure, sequence after sequence, sorted by name."""
     merged = []
@@ -84,7 +77,7 @@ def merge_outputs(parts: Sequence[ExampleOutput], supervision: Supervision) -> E
 
 
 def merge_examples(examples: Sequence[ChainExample], compress: bool = False) -> ChainExample:
-    """One example of all these single sequences, which must have the same `structure`."""
+    """One example of all these single sequences, which must have the same shapes."""
     outputs = [
         merge_outputs(parts, merge_supervision([part.supervision for part in parts]))
         for parts in zip(*(example.outputs for example in examples), strict=True)
@@ -110,27 +103,27 @@ class _Pool:
 
     example_size: int
     full_size: int
-    waiting: list[tuple[str, ChainExample]]
+    waiting: list[tuple[str, PackedExample]]
     minibatches: Counter[int]
 
-    def take(self, count: int) -> list[tuple[str, ChainExample]]:
+    def take(self, count: int) -> list[tuple[str, PackedExample]]:
         taken, self.waiting = self.waiting[:count], self.waiting[count:]
         self.minibatches[count] += 1
         return taken
 
 
 def group_examples(
-    examples: Iterable[tuple[str, ChainExample]], rules: MinibatchRules
-) -> Iterator[list[tuple[str, ChainExample]]]:
+    examples: Iterable[tuple[str, PackedExample]], rules: MinibatchRules
+) -> Iterator[list[tuple[str, PackedExample]]]:
     """The members of each minibatch: the largest allowed until the input ends, then ever smaller ones.
 
     As in Kaldi, what then fills no allowed size is discarded, and the counts are logged.
     """
     pools: dict[Hashable, _Pool] = {}
     for key, example in examples:
-        if (pool := pools.get(shape := structure(example))) is None:
-            require_single_sequence(key, example)
-            size = example_size(example)
+        if (pool := pools.get(shape := example.form.structure)) is None:
+            require_single_sequence(key, example.form.example)
+            size = example_size(example.form.example)
             pool = pools[shape] = _Pool(size, rules.largest(size), [], Counter())
         pool.waiting.append((key, example))
         if len(pool.waiting) == pool.full_size:

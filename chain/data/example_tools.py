@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,19 +12,22 @@ from urllib.parse import parse_qs
 
 import numpy as np
 
-from chain.data.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput, read_chain_examples
+from chain.data.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
 from chain.data.example_indexes import Indexes
 from chain.data.example_merging import MinibatchRules, group_examples, merge_examples, require_single_sequence
+from chain.data.example_packed import PackedExample, packed_example_holder, read_packed_examples
 from chain.errors import DataError
+from chain.io.background import ordered_map
 from chain.io.holders import FLOAT, TOKEN
 from chain.io.table import RandomAccessTable, TableWriter
 from chain.options import option
 
 logger = logging.getLogger(__name__)
 
-Entry = tuple[str, ChainExample]
+Entry = tuple[str, PackedExample]
 
 _MAX_SHIFT = 1 << 20
+_MERGERS = min(4, os.cpu_count() or 1)  # most of merging is decompression, which leaves the interpreter free
 
 
 class NoExamplesError(DataError):
@@ -80,7 +84,7 @@ def copy_examples(rspecifier: str, wspecifiers: Sequence[str], opts: CopyOptions
     rng, read, written = random.Random(opts.srand), 0, 0
     whole, fraction = divmod(opts.keep_proportion, 1)
     with ExitStack() as tables:
-        writers = [tables.enter_context(TableWriter(name, CHAIN_EXAMPLE)) for name in wspecifiers]
+        writers = [tables.enter_context(TableWriter(name, packed_example_holder())) for name in wspecifiers]
         with _Editor(opts) as editor:
             for key, example in _read_some(rspecifier):
                 read += 1
@@ -96,19 +100,39 @@ def copy_examples(rspecifier: str, wspecifiers: Sequence[str], opts: CopyOptions
 
 
 def shuffle_examples(rspecifier: str, wspecifier: str, opts: ShuffleOptions) -> None:
-    count = _write_all(wspecifier, _shuffled(_read_some(rspecifier), opts))
+    count = 0
+    with TableWriter(wspecifier, packed_example_holder()) as writer:
+        for key, example in _shuffled(_read_some(rspecifier), opts):
+            writer.write(key, example)
+            count += 1
     how = "using a buffer (partial randomization)" if opts.buffer_size else ""
     logger.info("Shuffled order of %d neural-network training examples %s", count, how)
 
 
 def merge_example_table(rspecifier: str, wspecifier: str, opts: MergeOptions) -> None:
-    _write_all(wspecifier, _merged(_read_some(rspecifier), MinibatchRules.parse(opts.minibatch_size), opts))
+    def merge(members: list[Entry]) -> ChainExample:
+        return merge_examples(
+            [example.unpack(f"{rspecifier}: key {key}") for key, example in members], opts.compress
+        )
+
+    rules, entries, count = MinibatchRules.parse(opts.minibatch_size), _read_some(rspecifier), 0
+    if opts.multilingual_eg:
+        entries = ((key, _with_language(key, example)) for key, example in entries)
+    with TableWriter(wspecifier, CHAIN_EXAMPLE) as writer:
+        for merged in ordered_map(merge, group_examples(entries, rules), _MERGERS, 2 * _MERGERS):
+            query = f"?lang={merged.outputs[0].name.partition('-')[2]}" if opts.multilingual_eg else ""
+            writer.write(f"merged-{count}-{merged.supervision.num_sequences}{query}", merged)
+            count += 1
+        if not count:
+            raise NoExamplesError(
+                f"no examples fill a minibatch of {opts.minibatch_size}; allow less, as in 1:64"
+            )
 
 
 def subset_examples(rspecifier: str, wspecifier: str, opts: SubsetOptions) -> None:
     rng, read = random.Random(opts.srand), 0
     chosen: list[Entry] = []
-    with TableWriter(wspecifier, CHAIN_EXAMPLE) as writer:
+    with TableWriter(wspecifier, packed_example_holder()) as writer:
         for read, entry in enumerate(_read_some(rspecifier), 1):  # reservoir sampling
             if read <= opts.n:
                 chosen.append(entry)
@@ -122,20 +146,11 @@ def subset_examples(rspecifier: str, wspecifier: str, opts: SubsetOptions) -> No
 
 
 def _read_some(rspecifier: str) -> Iterator[Entry]:
-    entries = read_chain_examples(rspecifier)
+    entries = read_packed_examples(rspecifier)
     if (first := next(entries, None)) is None:
         raise NoExamplesError(f"there are no examples in {rspecifier}")
     yield first
     yield from entries
-
-
-def _write_all(wspecifier: str, entries: Iterable[Entry]) -> int:
-    count = 0
-    with TableWriter(wspecifier, CHAIN_EXAMPLE) as writer:
-        for key, example in entries:
-            writer.write(key, example)
-            count += 1
-    return count
 
 
 def _shuffled(entries: Iterable[Entry], opts: ShuffleOptions) -> Iterator[Entry]:
@@ -152,28 +167,13 @@ def _shuffled(entries: Iterable[Entry], opts: ShuffleOptions) -> Iterator[Entry]
     yield from rest
 
 
-def _merged(entries: Iterable[Entry], rules: MinibatchRules, opts: MergeOptions) -> Iterator[Entry]:
-    if opts.multilingual_eg:
-        entries = ((key, _with_language(key, example)) for key, example in entries)
-    count = 0
-    for members in group_examples(entries, rules):
-        merged = merge_examples([example for _, example in members], opts.compress)
-        query = f"?lang={merged.outputs[0].name.partition('-')[2]}" if opts.multilingual_eg else ""
-        yield f"merged-{count}-{len(members)}{query}", merged
-        count += 1
-    if not count:
-        raise NoExamplesError(
-            f"no examples fill a minibatch of {opts.minibatch_size}; allow less, as in 1:64"
-        )
-
-
-def _with_language(key: str, example: ChainExample) -> ChainExample:
+def _with_language(key: str, packed: PackedExample) -> PackedExample:
     if not (languages := parse_qs(key.rpartition("?")[2]).get("lang")):
         raise DataError(
             f"example {key} names no language, but --multilingual-eg needs keys such as utt?lang=en"
         )
-    first, *others = example.outputs
-    return example._replace(outputs=(first._replace(name=f"output-{languages[0]}"), *others))
+    inputs, (first, *others) = packed.unpack(key)
+    return PackedExample.pack(ChainExample(inputs, (first._replace(name=f"output-{languages[0]}"), *others)))
 
 
 class _Editor(ExitStack):
@@ -186,7 +186,7 @@ class _Editor(ExitStack):
         self._names = self.enter_context(RandomAccessTable(opts.outputs, TOKEN)) if opts.outputs else None
         self.callback(self._report)
 
-    def edit(self, key: str, example: ChainExample) -> ChainExample | None:
+    def edit(self, key: str, packed: PackedExample) -> PackedExample | None:
         """None if the table of weights or names lacks the key."""
         if self._weights is not None or self._names is not None:
             weight = 1.0 if self._weights is None else self._weights.get(key)
@@ -197,17 +197,17 @@ class _Editor(ExitStack):
                 )
                 self._skipped += 1
                 return None
-            example = _reweighted_and_renamed(key, example, weight, name)
+            packed = PackedExample.pack(_reweighted_and_renamed(key, packed.unpack(key), weight, name))
         if self._opts.frame_shift:
-            example = example.shifted(self._opts.frame_shift)
+            packed = packed.shifted(self._opts.frame_shift)
         if max(self._opts.left_context, self._opts.right_context) >= 0:
-            require_single_sequence(key, example)
+            require_single_sequence(key, example := packed.unpack(key))
             times = _main_output(key, example).indexes.times
             inputs = [
                 self._trimmed(key, part, times) if part.name == "input" else part for part in example.inputs
             ]
-            example = example._replace(inputs=tuple(inputs))
-        return example
+            packed = PackedExample.pack(example._replace(inputs=tuple(inputs)))
+        return packed
 
     def _trimmed(self, key: str, part: ExampleInput, output_times: range) -> ExampleInput:
         left, right, times = self._opts.left_context, self._opts.right_context, part.indexes.times

@@ -26,6 +26,11 @@ FORMATS = ("CM", "CM2", "CM3")
 
 _KNOT_CODES = np.array([0, 64, 192, 255])
 _KNOT_STEP = np.float32(1 / 65535)
+_COLUMNS_AT_ONCE = 160
+_STEPS = (np.searchsorted([64, 192], np.arange(256)) == np.arange(3)[:, None]).astype(
+    np.float32
+)  # [piece, code]
+_RAMPS = (_STEPS * (np.arange(256) - _KNOT_CODES[:3, None]) / [[64], [128], [1]]).astype(np.float32)
 _CODE_TYPES = {"CM2": np.dtype("<u2"), "CM3": np.dtype("u1")}
 
 
@@ -169,24 +174,27 @@ def _decode_columns(knots: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """
     count, cols, rows = codes.shape
     values = np.empty((count, rows, cols), np.float32)
-    group = max(1, 320 // cols)
+    group = min(count, max(1, _COLUMNS_AT_ONCE // cols))
+    # A value's place in the table is 256 * column + code, so only the lowest byte of the index changes.
+    index = np.empty((group, rows, cols), "<i8")
+    index[:] = 256 * np.arange(group * cols).reshape(group, 1, cols)
+    lowest = index.view(np.uint8)[..., ::8]
     for start in range(0, count, group):
-        part = slice(start, start + group)
-        table = _tabulate(knots[part].reshape(-1, 4).T.copy())
-        index = codes[part].transpose(0, 2, 1).astype(np.intp, order="C")
-        index *= table.shape[1]
-        index += np.arange(table.shape[1]).reshape(-1, 1, cols)
-        table.take(index, out=values[part], mode="wrap")
+        part, size = slice(start, start + group), min(group, count - start)
+        lowest[:size] = codes[part].transpose(0, 2, 1)
+        _tabulate(knots[part].reshape(-1, 4)).take(index[:size], out=values[part], mode="wrap")
     return values
 
 
 def _tabulate(knots: np.ndarray) -> np.ndarray:
-    """knots: [4, columns]. Returns the value of each code, [256, columns]."""
-    width = np.diff(knots, axis=0)
-    ramp = np.arange(129, dtype=np.float32)[:, None]
-    table = np.empty((256, knots.shape[1]), np.float32)
-    # Dividing by 64 or 128 is exact, so only the last piece needs float64.
-    table[:65] = knots[0] + width[0] * (ramp[:65] / 64)
-    table[65:193] = knots[1] + width[1] * (ramp[1:] / 128)
-    table[193:] = knots[2] + (width[2] * ramp[1:64]).astype(np.float64) * (1 / 63)
+    """knots: [columns, 4]. Returns the value of each code, [columns, 256].
+
+    Products with a matrix of ones and zeros repeat each knot for its codes, exactly, and far faster than
+    broadcasting does. Dividing by 64 or 128 is exact too, so only the last piece needs float64.
+    """
+    table = (knots[:, 1:] - knots[:, :-1]) @ _RAMPS
+    last = table[:, 193:] * np.float64(1 / 63)
+    last += knots[:, 2:3]
+    table += knots[:, :3] @ _STEPS
+    table[:, 193:] = last
     return table

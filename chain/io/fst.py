@@ -189,14 +189,20 @@ def read_compact_bytes(reader: Reader) -> bytes:
 
     After `COMPACT_HEADER_BYTES`, of which the last 24 are int64 start, states and arcs, comes the body.
     """
-    reader.require(_COMPACT_HEADER.size)
-    prefix, _, _, num_states, _ = _COMPACT_HEADER.unpack_from(reader.buffer, reader.position)
+    return reader.raw(peek_compact_size(reader))
+
+
+def peek_compact_size(reader: Reader, ahead: int = 0) -> int:
+    """The length of the binary compact_acceptor that starts `ahead` bytes on."""
+    reader.require(ahead + _COMPACT_HEADER.size)
+    prefix, _, _, num_states, _ = _COMPACT_HEADER.unpack_from(reader.buffer, reader.position + ahead)
     if prefix != _COMPACT_PREFIX or num_states < 0:
         raise reader.error("expected an FST of type compact_acceptor; the file is damaged")
     size = _COMPACT_HEADER.size + 4 * (num_states + 1)
-    reader.require(size)
-    num_elements = _INT32.unpack_from(reader.buffer, reader.position + size - 4)[0] & 0xFFFFFFFF
-    return reader.raw(size + COMPACT_ELEMENT.itemsize * num_elements)
+    reader.require(ahead + size)
+    num_elements = _INT32.unpack_from(reader.buffer, reader.position + ahead + size - 4)[0] & 0xFFFFFFFF
+    reader.require(ahead + (size := size + COMPACT_ELEMENT.itemsize * num_elements))
+    return size
 
 
 def _read_name(reader: Reader) -> str:

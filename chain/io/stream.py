@@ -36,8 +36,8 @@ MAX_TOKEN_BYTES = 1 << 16
 MAX_DIMENSION = 1 << 28
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_SMALLEST_READ, _LARGEST_READ, _TRUSTED_BYTES = 1 << 12, 1 << 20, 1 << 26
-_SPACE, _WORD = re.compile(rb"\s*"), re.compile(rb"\S*")
+_SMALLEST_READ, _LARGEST_READ, _TRUSTED_BYTES = 1 << 14, 1 << 20, 1 << 26
+_NOT_SPACE = re.compile(rb"\S")
 _PLAIN_TOKEN, _CONTROL = re.compile(rb"([!-~]{1,1000}) "), re.compile(rb"[\0-\x1f]")
 _INT32, _UINT32, _FLOAT32, _FLOAT64 = map(struct.Struct, ("<bi", "<bI", "<bf", "<bd"))
 
@@ -114,6 +114,8 @@ class Reader:
 
     def require(self, size: int) -> None:
         """Have `size` unread bytes in the buffer, or raise."""
+        if 0 <= size <= len(self.buffer) - self.position:
+            return
         if not 0 <= size <= MAX_FIELD_BYTES:
             raise self.error(
                 f"a size field asks for {size} bytes, so the file is damaged or past the 2 GiB limit"
@@ -143,14 +145,12 @@ class Reader:
         return False
 
     def raw(self, size: int) -> bytes:
-        if not 0 <= size <= len(self.buffer) - self.position:
-            self.require(size)
+        self.require(size)
         self.position += size
         return self.buffer[self.position - size : self.position]
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        if self.position + layout.size > len(self.buffer):
-            self.require(layout.size)
+        self.require(layout.size)
         values = layout.unpack_from(self.buffer, self.position)
         self.position += layout.size
         return values
@@ -188,9 +188,10 @@ class Reader:
     def skip_space(self) -> bool:
         """Pass over white space. False if nothing else is left."""
         while self.fill(1):
-            self.position = _SPACE.match(self.buffer, self.position).end()  # type: ignore[union-attr]
-            if self.position < len(self.buffer):
+            if match := _NOT_SPACE.search(self.buffer, self.position):
+                self.position = match.start()
                 return True
+            self.position = len(self.buffer)
         return False
 
     def skip_byte_order_mark(self) -> None:
@@ -199,20 +200,24 @@ class Reader:
 
     def begin_object(self) -> None:
         """Read the marker, if any, that says that the next object is binary."""
-        self.binary = self.peek(1) == b"\0"
-        if self.binary and (marker := self.raw(2)) != b"\0B":
-            raise self.error(f"starts with {shown(marker)}, which is neither Kaldi's binary form nor text")
+        self.binary = self.accept_bytes(b"\0B")
+        if not self.binary and self.peek(1) == b"\0":
+            raise self.error(
+                f"starts with {shown(self.raw(2))}, which is neither Kaldi's binary form nor text"
+            )
 
     # Tokens and numbers
 
     def _peek_word(self) -> bytes:
         if not self.skip_space():
             return b""
+        reach = 64
         while True:
-            word = _WORD.match(self.buffer, self.position, self.position + MAX_TOKEN_BYTES + 1)[0]  # type: ignore[index]
-            complete = self.position + len(word) < len(self.buffer)
-            if complete or not self.fill(len(word) + 1):
+            ahead = self.buffer[self.position : self.position + reach]
+            word = ahead.split(maxsplit=1)[0]
+            if len(word) < len(ahead) or len(word) > MAX_TOKEN_BYTES or not self.fill(len(word) + 1):
                 return word
+            reach += len(word)
 
     def _word(self) -> bytes:
         word = self._peek_word()
@@ -242,8 +247,9 @@ class Reader:
 
     def key(self) -> str:
         """The next key of an archive; empty at its end."""
-        if _PLAIN_TOKEN.match(self.buffer, self.position):
-            return self.token()
+        if match := _PLAIN_TOKEN.match(self.buffer, self.position):
+            self.position = match.end()
+            return match[1].decode()
         self.binary = False
         if not self.skip_space():
             return ""

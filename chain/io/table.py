@@ -24,7 +24,7 @@ from chain.io.compressed import CompressedMatrix
 from chain.io.files import describe, locate, open_input, open_output
 from chain.io.specifiers import ReadSpecifier, WriteSpecifier, range_slices, split_range
 from chain.io.stream import Reader, Writer, read_object, shown
-from chain.io.text import read_keyed, read_lines, split_fields
+from chain.io.text import read_keyed, read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -78,17 +78,25 @@ def _unique(entries: Generator[tuple[str, T], None, None], name: str) -> Generat
             yield key, value
 
 
+def _entries(reader: Reader, holder: Holder[T]) -> Generator[tuple[int, str, int, T], None, None]:
+    """Each key and object of an archive, each after its offset."""
+    reader.skip_byte_order_mark()
+    while True:
+        start = reader.offset
+        if not (key := reader.key()):
+            return
+        offset, reader.parts = reader.offset, [f"key {key}"]
+        value = holder.load(reader)
+        reader.parts = [f"after key {key}"]
+        yield start, key, offset, value
+
+
 def _scan_archive(spec: ReadSpecifier, holder: Holder[T]) -> Generator[tuple[str, T, int], None, None]:
     """Each key, its object and the object's offset."""
     count = 0
     try:
         with open_input(spec.name) as file:
-            reader = Reader(file, describe(spec.name))
-            reader.skip_byte_order_mark()
-            while key := reader.key():
-                offset, reader.parts = reader.offset, [f"key {key}"]
-                value = holder.load(reader)
-                reader.parts = [f"after key {key}"]
+            for _, key, offset, value in _entries(Reader(file, describe(spec.name)), holder):
                 count += 1
                 yield key, value, offset
     except FormatError as error:
@@ -119,6 +127,25 @@ def _read_script(spec: ReadSpecifier, holder: Holder[T]) -> Generator[tuple[str,
                 yield key, value
     if skipped:
         logger.warning("%s: skipped %d unreadable entries, as the option p allows", spec.name, skipped)
+
+
+class ArchiveFile(Generic[T]):
+    """An archive on disk, for callers that keep their own index of offsets. Open until `close`."""
+
+    def __init__(self, path: Path, holder: Holder[T]) -> None:
+        self._holder, self._files = holder, ExitStack()
+        self._reader = Reader(self._files.enter_context(open_input(path)), str(path))
+        self.close = self._files.close
+
+    def scan(self) -> Generator[tuple[int, str, T], None, None]:
+        """The offset, key and object of every entry."""
+        return ((start, key, value) for start, key, _, value in _entries(self._reader, self._holder))
+
+    def entry_at(self, offset: int) -> tuple[str, T]:
+        self._reader.seek(offset)
+        key = self._reader.key()
+        self._reader.parts = [f"key {key}"]
+        return key, self._holder.load(self._reader)
 
 
 class EntryLoader(Generic[T]):
@@ -289,12 +316,12 @@ class TableWriter(Generic[T]):
         self._files.__exit__(*exception)
 
     def write(self, key: str, value: T) -> None:
-        if split_fields(key) != [key]:
+        if len((word := key.encode()).split()) != 1 or word != word.strip():
             raise DataError(f"{shown(key)} cannot be a table key: it is empty or holds white space")
         if self._archive is None:
             self._write_alone(key, value)
             return
-        self._archive.write(f"{key} ".encode())
+        self._archive.write(word + b" ")
         if self._index is not None:
             self._index.write(os.fsencode(f"{key} {self._spec.archive}:{self._archive.tell()}\n"))
         self._holder.store(value, self._archive, self._spec.binary)
