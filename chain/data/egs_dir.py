@@ -14,7 +14,7 @@ import itertools
 import logging
 import re
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,7 +32,6 @@ from chain.graph.supervision import merge_supervision
 from chain.io.background import ordered_map
 from chain.io.table import ArchiveFile
 from chain.io.text import read_lines
-from chain.nnet.inputs import NnetInput
 
 logger = logging.getLogger(__name__)
 
@@ -60,19 +59,25 @@ class EgsDir:
         counts = sum(np.bincount(archive.kinds, minlength=len(self._samples)) for archive in self._archives)
         frames = [sample.supervision.frames_per_sequence for sample in self._samples]
         self.num_examples, self.num_frames = int(np.sum(counts)), int(np.dot(counts, frames))
-        self.feature_dim, self.ivector_dim, self.num_pdfs, self.frame_subsampling_factor =
-        _sizes(self._samples[0]) self.left_context, self.right_context = map(min, zip(*map(_context,
-        self._samples), strict=True)) for name in ("feat_dim", "ivector_dim", "num_pdfs"):
+        self.feature_dim, self.ivector_dim, self.num_pdfs, self.frame_subsampling_factor = _sizes(
+            self._samples[0]
+        )
+        self.left_context, self.right_context = map(min, zip(*map(_context, self._samples), strict=True))
+        for name in ("feat_dim", "ivector_dim", "num_pdfs"):
             found = self.feature_dim if name == "feat_dim" else getattr(self, name)
             if (stated := _read_info(path, name)) not in (None, found):
-                raise DataError(f"{path}/info/{name} says {stated}, but the examples have {found}; create them again")
+                raise DataError(
+                    f"{path}/info/{name} says {stated}, but the examples have {found}; create them again"
+                )
         self._validation = [self._index(file) for file in [path / "valid_diagnostic.cegs"] if file.exists()]
 
     @classmethod
     def read(cls, path: Path) -> "EgsDir":
         count = _read_info(path, "num_archives")
         if not count:
-            raise DataError(f"{path}: has no info/num_archives; give the egs folder that Kaldi's get_egs.sh wrote")
+            raise DataError(
+                f"{path}: has no info/num_archives; give the egs folder that Kaldi's get_egs.sh wrote"
+            )
         logger.info("Indexing the %d archives of %s", count, path)
         return cls(path, (path / f"cegs.{number}.ark" for number in range(1, count + 1)))
 
@@ -91,8 +96,12 @@ class EgsDir:
         """Every training example once, from minibatch number `start` on."""
         rng, factor = np.random.default_rng([seed % 2**32, epoch]), self.frame_subsampling_factor
         visits = (
-            (self._archives[number], rng.permutation(len(self._archives[number].offsets)), (number + epoch) %
-            factor) for number in rng.permutation(len(self._archives)).tolist()
+            (
+                self._archives[number],
+                rng.permutation(len(self._archives[number].offsets)),
+                (number + epoch) % factor,
+            )
+            for number in rng.permutation(len(self._archives)).tolist()
         )
         return _load(itertools.islice(_plan(visits, minibatch_size), start, None))
 
@@ -139,7 +148,12 @@ def _read_info(path: Path, name: str) -> int | None:
 
 def _sizes(example: ChainExample) -> tuple[int, int, int, int]:
     dims = {part.name: part.features.shape[1] for part in example.inputs}
-    return dims["input"], dims.get(IVECTOR, 0), example.supervision.label_dim, example.outputs[0].indexes.times.step
+    return (
+        dims["input"],
+        dims.get(IVECTOR, 0),
+        example.supervision.label_dim,
+        example.outputs[0].indexes.times.step,
+    )
 
 
 def _context(example: ChainExample) -> tuple[int, int]:

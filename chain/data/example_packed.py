@@ -77,13 +77,16 @@ class PackedExample(NamedTuple):
             if isinstance(like, CompressedMatrix):
                 inputs.append(ExampleInput(name, indexes, CompressedMatrix(like.format, data[place])))
             else:
-                inputs.append(ExampleInput(name, indexes, np.frombuffer(data[place],
-                np.float32).reshape(like.shape)))
+                inputs.append(
+                    ExampleInput(name, indexes, np.frombuffer(data[place], np.float32).reshape(like.shape))
+                )
         name, indexes, old, weights = form.example.outputs[0]
         pdfs = np.frombuffer(data[form.gaps[-2]], np.int32) if len(old.alignment_pdfs) else old.alignment_pdfs
         sizes = 1, old.frames_per_sequence, old.label_dim
-        supervision = Supervision(old.weight, *sizes, old.is_end_to_end, [data[form.graph]], None, pdfs,
-        source) if weights is not None:
+        supervision = Supervision(
+            old.weight, *sizes, old.is_end_to_end, [data[form.graph]], None, pdfs, source
+        )
+        if weights is not None:
             weights = np.frombuffer(data[form.gaps[-1]], np.float32)
         return ChainExample(tuple(inputs), (ExampleOutput(name, indexes, supervision, weights),))
 
@@ -93,8 +96,11 @@ class PackedExample(NamedTuple):
             return self.pack(self.form.example.shifted(frames))
         form = _shifted_form(self.form, frames)
         pieces = [b""] * (2 * len(form.gaps) + 1)
-        pieces[::2], pieces[1::2] = form.fixed_head + form.fixed_tail, [self.data[gap] for gap in
-        self.form.gaps] return PackedExample(form, b"".join(pieces))
+        pieces[::2], pieces[1::2] = (
+            form.fixed_head + form.fixed_tail,
+            [self.data[gap] for gap in self.form.gaps],
+        )
+        return PackedExample(form, b"".join(pieces))
 
     def write(self, writer: Writer) -> None:
         if writer.binary:

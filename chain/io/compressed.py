@@ -27,9 +27,8 @@ FORMATS = ("CM", "CM2", "CM3")
 _KNOT_CODES = np.array([0, 64, 192, 255])
 _KNOT_STEP = np.float32(1 / 65535)
 _COLUMNS_AT_ONCE = 160
-_STEPS = (np.searchsorted([64, 192], np.arange(256)) == np.arange(3)[:, None]).astype(
-    np.float32
-)  # [piece, code]
+# [piece, code]: 1 where the code lies in the piece, and how far along it lies.
+_STEPS = (np.searchsorted([64, 192], np.arange(256)) == np.arange(3)[:, None]).astype(np.float32)
 _RAMPS = (_STEPS * (np.arange(256) - _KNOT_CODES[:3, None]) / [[64], [128], [1]]).astype(np.float32)
 _CODE_TYPES = {"CM2": np.dtype("<u2"), "CM3": np.dtype("u1")}
 
