@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# From audio to word error rate on CMU's AN4: 42 minutes of spelled names, addresses and numbers.
+# Some training speakers are held out, and the LM weight and insertion penalty are chosen on them.
+#
+# Usage: run.sh [options] [-- CHAIN_TRAIN_OPTIONS]
+#   --corpus DIR         a copy of AN4, with etc/ and wav/ (WAV or FLAC); without it, AN4 is downloaded
+#   --url URL            the .tar.gz file to download (default: from github.com/cmusphinx/an4)
+#   --out DIR            where data/ and exp/ go (default: work/ beside this script)
+#   --stage N            start at: 0 download, 1 data and lang folders, 2 training, 3 graph, 4 dev set, 5 test set
+#   --use-gpu X          yes, no, optional (the default) or wait
+#   --srand N            seed of training
+#   --decode-test false  stop after the dev set, so that settings are chosen without the test set
+
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+
+options="corpus url out stage use-gpu srand decode-test"
+corpus=
+url=https://github.com/cmusphinx/an4/archive/b567d13.tar.gz
+out=$here/work
+stage=0
+use_gpu=optional
+srand=0
+decode_test=true
+. "$here/../utils/common.sh"
+parse_options "$@"
+[[ $decode_test =~ ^(true|false)$ ]] || fail "--decode-test $decode_test: expected true or false"
+. "$here/path.sh"
+
+data=$out/data
+exp=$out/exp/chain
+
+if [[ -z $corpus ]]; then
+  corpus=$out/an4
+  if [[ ! -d $corpus ]] && begin_stage 0 "downloading $url"; then
+    "$here/local/download.sh" "$url" "$corpus"
+  fi
+fi
+
+if begin_stage 1 "making the data and lang folders"; then
+  python3 "$here/local/prepare_data.py" "$corpus" "$here/conf/dev_speakers.txt" "$data"
+  chain-prepare-lang "$corpus/etc/an4.dic" "$data/lang"
+fi
+
+if begin_stage 2 "training"; then
+  chain-train --config="$here/conf/train.conf" --use-gpu="$use_gpu" --srand="$srand" \
+    ${train_opts[@]+"${train_opts[@]}"} "$data/train" "$data/lang" "$exp"
+fi
+
+if begin_stage 3 "making the decoding graph"; then
+  chain-make-graph "$data/lang" "$data/lm.arpa" "$exp" "$exp/graph"
+fi
+
+if begin_stage 4 "choosing the decoding weights on the dev set"; then
+  chain-decode --use-gpu="$use_gpu" --tune=true "$exp" "$exp/graph" "$data/dev" "$exp/decode_dev"
+fi
+
+if $decode_test && begin_stage 5 "decoding the test set"; then
+  chain-decode --use-gpu="$use_gpu" --weights="$exp/decode_dev" \
+    "$exp" "$exp/graph" "$data/test" "$exp/decode_test"
+fi
+echo "$0: done in $SECONDS s" >&2
