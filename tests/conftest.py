@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.tiny import tiny_corpus, tiny_experiment  # noqa: F401
+
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(

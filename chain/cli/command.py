@@ -13,6 +13,7 @@ import difflib
 import fnmatch
 import inspect
 import logging
+import os
 import shlex
 import sys
 import textwrap
@@ -36,7 +37,7 @@ from chain.options import (
 
 logger = logging.getLogger("chain")
 
-EXIT_USAGE, EXIT_FAILURE, EXIT_INTERRUPTED = 1, 255, 130
+EXIT_USAGE, EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 1, 255, 130, 141
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class Command:
         logger.setLevel(logging.INFO)
         try:
             return self._parse_and_run(words)
+        except BrokenPipeError:  # the reader of our output has had enough, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return EXIT_BROKEN_PIPE
         except (ChainError, OSError) as error:
             logger.error("%s", _one_line(error))
             return EXIT_FAILURE
@@ -177,7 +181,7 @@ class Command:
 def command(
     name: str, *, example: str, ignored: Sequence[str] = ()
 ) -> Callable[[Callable[..., int | None]], Command]:
-    """Make a function a command. `ignored` lists options, as glob patterns, that only tune Kaldi's internals."""
+    """Make a function a command. `ignored` holds patterns of options that only tune Kaldi's internals."""
     return lambda function: Command(name, example, ignored, function)
 
 
