@@ -62,13 +62,6 @@ class Device:
         return np.array(host, order="C")
 
     def stage(self, host: np.ndarray) -> Array:
-        """`host` on this device, sent from any thread without waiting for queued work. It may share memory.
-
-        Keep the result alive until the work that reads it has finished.
-        """
-        return np.ascontiguousarray(host)
-
-    def stage(self, host: np.ndarray) -> Array:
         """As `array`, for a background thread: it neither waits for queued work nor disturbs a capture.
 
         Keep the result alive until the work that reads it is done. The CPU may return `host` itself.

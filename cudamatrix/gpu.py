@@ -53,10 +53,6 @@ class Gpu(Device):
         return array
 
     def stage(self, host: np.ndarray) -> Array:
-        with self.selected(), self._streams["staging"]:
-            return self.array(host)
-
-    def stage(self, host: np.ndarray) -> Array:
         with self.selected(), self._staging_stream:
             pinned = self.pinned(host.shape, host.dtype)
             pinned[...] = host
