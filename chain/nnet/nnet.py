@@ -159,13 +159,13 @@ class Nnet:
             check(same, f"the networks differ in the type or size of component {name}")
 
     @staticmethod
-    def average(nnets: Sequence[Nnet]) -> Nnet:
+    def average(nnets: Sequence[Nnet], weights: Sequence[float] | None = None) -> Nnet:
         """The mean of the parameters, with pooled statistics and the settings of the first network."""
-        average = nnets[0].copy()
+        average, shares = nnets[0].copy(), np.array(weights or [1] * len(nnets), np.float64)
         for nnet in nnets[1:]:
             average.check_same_structure(nnet)
         for name, component in average.components.items():
-            component.set_to_average([nnet.components[name] for nnet in nnets])
+            component.set_to_average([nnet.components[name] for nnet in nnets], shares / shares.sum())
         return average
 
     @classmethod

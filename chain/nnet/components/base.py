@@ -87,8 +87,8 @@ class Component:
     def copy(self: C) -> C:
         return copy.deepcopy(self)
 
-    def set_to_average(self: C, components: Sequence[C]) -> None:
-        """Take the mean of the parameters of `components`, and pool their statistics."""
+    def set_to_average(self: C, components: Sequence[C], shares: np.ndarray) -> None:
+        """Take the mean of the parameters of `components`, and pool their statistics. `shares` sum to 1."""
 
     @classmethod
     def read(cls: type[C], reader: Reader) -> C:
@@ -167,7 +167,7 @@ def empty_vector() -> np.ndarray:
     return np.zeros(0, np.float32)
 
 
-def weighted_mean(vectors: Sequence[np.ndarray], counts: Sequence[float]) -> np.ndarray:
+def weighted_mean(vectors: Sequence[np.ndarray], counts: np.ndarray) -> np.ndarray:
     """The float64 mean of the vectors that have data; the first vector if none has."""
     used = [
         (vector, count) for vector, count in zip(vectors, counts, strict=True) if vector.size and count > 0

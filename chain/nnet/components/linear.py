@@ -118,13 +118,13 @@ class LinearMap(Component):
     def parameters(self) -> list[np.ndarray]:
         return [self.linear_params] if self.bias_params is None else [self.linear_params, self.bias_params]
 
-    def set_to_average(self, components: Sequence[LinearMap]) -> None:
+    def set_to_average(self, components: Sequence[LinearMap], shares: np.ndarray) -> None:
         if self.updatable:
             for index, array in enumerate(self.parameters):
                 total = np.zeros(array.shape)
-                for component in components:
-                    total += component.parameters[index]
-                array[...] = total / len(components)
+                for component, share in zip(components, shares, strict=True):
+                    total += share * component.parameters[index]
+                array[...] = total
 
 
 @dataclass(kw_only=True, eq=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 import numpy as np
 
@@ -73,15 +72,16 @@ class NonlinearComponent(BlockComponent):
         thresholds = line.given(self_repair_lower_threshold=real, self_repair_upper_threshold=real)
         return cls(**line.given(dim=positive, block_dim=positive, self_repair_scale=real), **thresholds)
 
-    def set_to_average(self, components: Sequence[NonlinearComponent]) -> None:
-        counts, oderiv_counts = [c.count for c in components], [c.oderiv_count for c in components]
+    def set_to_average(self, components: Sequence[NonlinearComponent], shares: np.ndarray) -> None:
+        counts = shares * [c.count for c in components]
+        oderiv_counts = shares * [c.oderiv_count for c in components]
         self.value_avg = weighted_mean([c.value_avg for c in components], counts).astype(np.float32)
         self.deriv_avg = weighted_mean([c.deriv_avg for c in components], counts).astype(np.float32)
         squares = weighted_mean([c.oderiv_rms**2 for c in components], oderiv_counts)
         self.oderiv_rms = np.sqrt(squares).astype(np.float32)
-        self.count, self.oderiv_count = fmean(counts), fmean(oderiv_counts)
-        self.num_dims_self_repaired = fmean(c.num_dims_self_repaired for c in components)
-        self.num_dims_processed = fmean(c.num_dims_processed for c in components)
+        self.count, self.oderiv_count = float(counts.sum()), float(oderiv_counts.sum())
+        self.num_dims_self_repaired = float(shares @ [c.num_dims_self_repaired for c in components])
+        self.num_dims_processed = float(shares @ [c.num_dims_processed for c in components])
 
 
 class RectifiedLinearComponent(NonlinearComponent):
@@ -138,12 +138,12 @@ class BatchNormComponent(BlockComponent):
         settings = line.given(epsilon=real, target_rms=real, test_mode=boolean)
         return cls(dim=dim, block_dim=block_dim, stats_mean=mean, stats_var=variance, **settings)
 
-    def set_to_average(self, components: Sequence[BatchNormComponent]) -> None:
-        counts = [c.count for c in components]
+    def set_to_average(self, components: Sequence[BatchNormComponent], shares: np.ndarray) -> None:
+        counts = shares * [c.count for c in components]
         mean = weighted_mean([c.stats_mean for c in components], counts)
         variance = weighted_mean([c.stats_var + (c.stats_mean - mean) ** 2 for c in components], counts)
         self.stats_mean, self.stats_var = mean.astype(np.float32), variance.astype(np.float32)
-        self.count = fmean(counts)
+        self.count = float(counts.sum())
 
 
 @dataclass(kw_only=True, eq=False)

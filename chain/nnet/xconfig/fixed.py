@@ -13,9 +13,7 @@ MAX_IDCT_DIM = 4096
 def fixed_affine_layer(layer: Layer) -> None:
     """The matrix in `affine-transform-file`, such as Kaldi's LDA-like transform."""
     file, dim = layer.line.require("affine-transform-file", str), layer.line.get("dim", positive, layer.dim)
-    layer.line.given(
-        delay=integer, write_init_config=boolean
-    )  # these only steer its estimation
+    layer.line.given(delay=integer, write_init_config=boolean)  # these only steer its estimation
     layer.add("", "FixedAffine", matrix=f'"{file}"', input_dim=layer.dim, output_dim=dim)
 
 
