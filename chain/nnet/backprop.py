@@ -1,4 +1,4 @@
-"""From the plan of a forward pass to that of its backward pass, with gradients and natural-gradient statistics.
+"""From the plan of a forward pass to that of its backward pass, natural-gradient statistics included.
 
 Only the chain of derivatives is on the main stream. Gradients and statistics, which nothing needs before the
 update, run beside it and fill the gaps between its kernels.
@@ -31,8 +31,8 @@ GRADIENT_STREAM, STATISTICS_STREAM = 0, 1
 class BackwardPlan(OpList):
     """`derivs` are those of the outputs, for the caller to fill. `clearing` may run any time before `ops`.
 
-    For each side of the natural gradient, by index: its number of rows, and the products that form its J after
-    `ops`, on the minibatches that refresh it.
+    For each side of the natural gradient, by index: its number of rows, and the products that form its J
+    after `ops`, on the minibatches that refresh it.
     """
 
     derivs: dict[str, View] = field(default_factory=dict)
@@ -166,7 +166,7 @@ class _Compiler:
         return Samples(side, [self._norms(values)], projection)
 
     def _sample_gradient(self, layer: Layer) -> None:
-        """A convolution's input side sees the rows of G, and its output side the columns of what that leaves."""
+        """A convolution's input side sees the rows of G, and its output side the columns of the result."""
         (inward, outward), shape, gradient = self._sides[layer], layer.shape, layer.gradient
         right, left = (
             Buffer(shape.rows, shape.rank_in, FLOAT32).whole,
@@ -194,7 +194,7 @@ class _Compiler:
         self.backward.rows |= {sample.side.index: sample.projection.rows for sample in samples}
 
     def _norms(self, values: View) -> View:
-        """A matrix with the same sum of squares as `values`: a far smaller one, if an activation wrote them."""
+        """A matrix with the same sum of squares as `values`: a tiny one, if an activation wrote them."""
         op = self._activations.get(values.buffer)
         if op is None or not values.has_whole_rows:
             return values

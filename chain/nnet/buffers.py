@@ -1,7 +1,7 @@
 """The matrices of a plan, before and after they have memory.
 
-Row `frame * num_sequences + n` of a buffer is sequence n at that buffer's `frame`-th time, so a run of frames is
-a run of rows.
+Row `frame * num_sequences + n` of a buffer is sequence n at that buffer's `frame`-th time, so a run of frames
+is a run of rows.
 """
 
 from __future__ import annotations

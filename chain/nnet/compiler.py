@@ -1,7 +1,8 @@
 """From a network and the shape of a minibatch to the plan of its forward pass.
 
 Each node is computed at the frames that the outputs need and no others, because those are the frames that
-batchnorm averages over in Kaldi. A node's value is an `Expression`, so descriptors cost nothing by themselves.
+batchnorm averages over in Kaldi. A node's value is an `Expression`, so descriptors cost nothing by
+themselves.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The numbers that change from step to step. They live on the device, so that a captured step can read them."""
+"""The numbers that change from step to step. They live on the device, where a captured step reads them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The derivatives of a plan's buffers, while the backward pass is being compiled.
 
-Each reader of a buffer sends it a term of its derivative, as pieces of an expression. A lone term is used where it
-lies. Several are added up when the buffer's writer asks for them, or by a product that accumulates.
+Each reader of a buffer sends it a term of its derivative, as pieces of an expression. A lone term is used
+where it lies. Several are added up when the buffer's writer asks for them, or by a product that accumulates.
 """
 
 from __future__ import annotations
@@ -79,8 +79,8 @@ class Derivs:
     def _accumulator(self, terms: Expression) -> tuple[View, float]:
         """A matrix M and a factor such that factor * M is `terms`, and M may be overwritten.
 
-        Through a stack of bypassed layers each derivative is a scaled copy of the next one, with a few more frames.
-        So all of them share one matrix, whose margins start as zero.
+        Through a stack of bypassed layers each derivative is a scaled copy of the next one, with a few more
+        frames. So all of them share one matrix, whose margins start as zero.
         """
         piece = terms.pieces[0]
         inner, run = piece.source.buffer, piece.run

@@ -15,7 +15,7 @@ from cudamatrix.device import BFLOAT16, Device
 
 Precision = Literal["auto", "bf16", "tf32", "fp32"]
 PRECISION_HELP = (
-    "Arithmetic of the network's products; weights, statistics and the objective are always float32 or better. "
+    "Arithmetic of the network's products; weights, statistics and the objective are float32 or better. "
     "auto is bf16 on a GPU that has it, and otherwise fp32"
 )
 

@@ -19,7 +19,7 @@ ABSENT = -1  # a frame that reads as zero
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Adds `scale * source[frames[f]]` to frame f, from column `col` on. `source` has all its buffer's rows."""
+    """Adds `scale * source[frames[f]]` to frame f, from column `col` on. `source` has whole columns."""
 
     source: View
     frames: np.ndarray

@@ -42,9 +42,9 @@ def select_frames(
         if (given.times[frames] != times).any():
             left, right = nnet.context()
             raise DataError(
-                f"{source}: '{name}' has frames {given.times[0]} to {given.times[-1]}, but the model needs {times[0]} "
-                f"to {times[-1]}; make the examples with a left context of {left} and a right context of {right}, "
-                "and one frame more for frame shifts"
+                f"{source}: '{name}' has frames {given.times[0]} to {given.times[-1]}, but the model needs "
+                f"{times[0]} to {times[-1]}; make the examples with a left context of {left} and a right "
+                f"context of {right}, and one frame more for frame shifts"
             )
         is_run = frames[-1] - frames[0] + 1 == len(frames)
         values = given.values[frames[0] : frames[-1] + 1] if is_run else given.values[frames]

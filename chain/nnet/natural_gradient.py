@@ -1,12 +1,14 @@
 """Online natural gradient (Povey, Zhang and Khudanpur, 2015), applied to gradients rather than activations.
 
-A layer has two sides: its inputs, with a column of ones for the bias, and its output derivatives. For the N rows
-X of a side, of dimension D, we track the covariance as F = R' diag(d) R + rho I, where R has orthonormal rows.
-Multiplying by the inverse of F + (alpha / D) tr(F) I is, up to a factor,
+A layer has two sides: its inputs, with a column of ones for the bias, and its output derivatives. For the N
+rows X of a side, of dimension D, we track the covariance as F = R' diag(d) R + rho I, where R has orthonormal
+rows. Multiplying by the inverse of F + (alpha / D) tr(F) I is, up to a factor,
 
-    X -> gamma (X - H W),    H = X W',    W = diag(sqrt(e)) R,    e = d / (d + (1 + alpha) rho + alpha sum(d) / D)
+    X -> gamma (X - H W),    H = X W',    W = diag(sqrt(e)) R
+    e = d / (d + (1 + alpha) rho + alpha sum(d) / D)
 
-with gamma chosen to keep the norm. That is linear, so with G = dY' X the plain gradient, the preconditioned one is
+with gamma chosen to keep the norm. That is linear, so with G = dY' X the plain gradient, the preconditioned
+one is
 
     gamma_in gamma_out (I - W_out' W_out) G (I - W_in' W_in)
 
@@ -72,8 +74,8 @@ class NaturalGradient:
     def warm_up(self, rows: dict[int, int]) -> list[frozenset[int]]:
         """The sides to refresh on each warm-up pass, given how many rows each has.
 
-        Where there are no more rows than directions, one pass finds them all. A convolution's output side sees
-        what its input side has preconditioned, so it starts when that has finished.
+        Where there are no more rows than directions, one pass finds them all. A convolution's output side
+        sees what its input side has preconditioned, so it starts when that has finished.
         """
         passes: list[set[int]] = [set() for _ in range(2 * WARM_UP_PASSES)]
         for name, pair in self.sides.items():
@@ -138,8 +140,10 @@ class NaturalGradient:
         )
 
     def _initialize(self) -> None:
-        """F = a tiny multiple of the identity. Row i of R takes every rank-th column from i, the first of them
-        weighing 1.1 so that no combination of rows is the all-ones direction, in which a derivative may vanish.
+        """F starts as a tiny multiple of the identity.
+
+        Row i of R takes every rank-th column from i. The first of them weighs 1.1, so that no combination of
+        rows is the all-ones direction, in which a derivative may vanish.
         """
         weights = np.full(self._weights.shape, 2, np.float32)
         for side in self.all_sides:

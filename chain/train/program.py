@@ -1,4 +1,4 @@
-"""Everything that a step does to one shape of minibatch, compiled and captured once: network, objective, gradients."""
+"""Network, objective and gradients for one shape of minibatch, compiled and captured once."""
 
 from __future__ import annotations
 

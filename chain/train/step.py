@@ -143,7 +143,7 @@ class Trainer:
         return Prepared(shape, staged, self.device.stage(numerators.data))
 
     def step(self, minibatch: Prepared, learning_rate: float | None = None) -> None:
-        """Queue one update. Each layer takes `learning_rate` times its factor, or by default the model's rate."""
+        """Queue one update. A layer takes `learning_rate` times its factor, or else the model's rate."""
         opts = self._opts
         program = self._load(minibatch, Mode(True, masks=True, training=True, self_repair=opts.self_repair))
         if learning_rate is not None:
@@ -166,7 +166,7 @@ class Trainer:
         self._minibatches += 1
 
     def evaluate(self, minibatch: Prepared, test_mode: bool = True) -> None:
-        """Add a minibatch's objectives to the totals. Without `test_mode`, each component follows its own flag."""
+        """Add a minibatch's objectives to the totals. Without `test_mode`, components follow their flags."""
         self._run(
             minibatch, TEST_MODE if test_mode else Mode(batch_statistics=True, masks=True)
         ).add_to_totals(self._totals)
@@ -278,7 +278,7 @@ class Trainer:
         )
 
     def _load(self, minibatch: Prepared, mode: Mode) -> Program:
-        # A plan leaves out masks that do nothing, and folds in the scale that Kaldi's older dropout has in test mode.
+        # A plan leaves out idle masks, and folds in the scale that `DropoutComponent` has in test mode.
         masks = tuple(
             proportion_of(mask) > 0
             if mode.masks and not mask.test_mode

@@ -11,7 +11,8 @@ where the two means vanish if mean and variance are stored ones. Only x is kept 
 `repair` is ReLU self-repair: a nudge upwards for units that are rarely active and downwards for those that
 almost always are. Kaldi applies twice the nudge on a random half of the minibatches; we apply it on each.
 
-The natural gradient needs the squared norms of y and dx, so both passes can record the norms of their patches.
+The natural gradient needs the squared norms of y and dx, so both passes can record the norms of their
+patches.
 """
 
 from __future__ import annotations

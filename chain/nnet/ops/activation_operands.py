@@ -22,7 +22,7 @@ class Rectifier(NamedTuple):
 
 
 class BatchNorm(NamedTuple):
-    """Uses the minibatch's statistics, and records them in `batch`; or, if that is None, the `running` ones."""
+    """Uses the minibatch's statistics and records them in `batch`; if that is None, uses `running`."""
 
     batch: Array | None
     running: Array

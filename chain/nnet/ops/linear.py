@@ -31,7 +31,7 @@ class SplicedProduct(Op):
 
 @dataclass(eq=False)
 class PartialProducts(Op):
-    """target = [P_1, ..., P_K], each padded, followed by the K parts of the input's projection if there is room.
+    """target = [P_1, ..., P_K], each padded, and in training the K parts of the input's projection.
 
     `runs[k]` is the rows of the source that the k-th time offset reads.
     """

@@ -4,8 +4,8 @@ With P = M M' (or M' M, if that is smaller), a gradient step on |P - s^2 I|^2 th
 
     M += -4 (speed / s^2) (P - s^2 I) M,    speed = 1/8
 
-A floating scale takes s^2 = tr(P P) / tr(P), which makes the step orthogonal to M. Far from the constraint, where
-the eigenvalues of P are spread out, the speed is halved or quartered to stay stable.
+A floating scale takes s^2 = tr(P P) / tr(P), which makes the step orthogonal to M. Far from the constraint,
+where the eigenvalues of P are spread out, the speed is halved or quartered to stay stable.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The natural gradient's scales and refresh, on either device. `chain.nnet.natural_gradient` has the formulas."""
+"""The natural gradient's scales and refresh. `chain.nnet.natural_gradient` has the formulas."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ class FindScales(Op):
 
 @dataclass(eq=False)
 class Refresh(Op):
-    """Moves each side towards its minibatch, given J, if its entry of `due` is set and its rows are finite."""
+    """Moves each side towards its minibatch, given J, if it is `due` and its rows are finite."""
 
     sides: Sequence[Side]
     due: Array

@@ -1,7 +1,7 @@
 """From preconditioned gradients to new weights and statistics, for all layers at once and with no host sync.
 
-Each layer's step follows `chain.nnet.controls.Rule`. Max-change then caps the norm of what would be added, first
-for each layer and then for all together. A step that is not finite changes nothing, and is counted.
+Each layer's step follows `chain.nnet.controls.Rule`. Max-change then caps the norm of what would be added,
+first for each layer and then for all together. A step that is not finite changes nothing, and is counted.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ class Update(Op):
 
 
 def apply_steps(device: Device, parameters: Parameters, factors: Array, steps: Array) -> Launch:
-    """weights += factor * steps for each trainable layer whose factor is not 0. A last factor of 0 cancels all."""
+    """weights += factor * steps for each trainable layer. One more factor follows; 0 there cancels all."""
     if not device.is_gpu:
         return partial(_apply_steps, parameters, factors, steps)
     chunks = _chunks(parameters)

@@ -1,0 +1,112 @@
+"""Options, and the shell that every command shares."""
+
+import importlib
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+import chain
+from chain.cli.command import command
+from chain.errors import DataError
+from chain.options import group, option
+
+COMMANDS = sorted(path.name for path in (Path(__file__).parent.parent / "bin").iterdir())
+
+
+@dataclass(frozen=True)
+class Inner:
+    max_active: int = option(7, "Most states", minimum=1)
+
+
+@dataclass(frozen=True)
+class Outer:
+    beam: float = option(15.0, "Beam", above=0)
+    binary: bool = option(True, "Write in binary")
+    mode: Literal["yes", "no"] = option("no", "Mode")
+    table: Path | None = option(None, "Table")
+    search: Inner = group(Inner(max_active=9), prefix="search.")
+
+
+@pytest.fixture
+def calls():
+    return []
+
+
+@pytest.fixture
+def main(calls):
+    @command("tool", example="tool a b", ignored=("cuda-*",))
+    def tool(folder: Path, specifier: str, *more: str, opts: Outer) -> None:
+        """Does things."""
+        if specifier == "fail":
+            raise DataError("a.txt:3: wrong; mend it")
+        if specifier == "open":
+            folder.open()
+        calls.append((folder, specifier, more, opts))
+
+    return tool
+
+
+def test_arguments_and_options_in_kaldis_spellings(main, calls):
+    words = [
+        "--binary=False",
+        "a b",
+        "--search.max_active=3",
+        "--cuda-x=1",
+        "ark:-",
+        "--table=t",
+        "--",
+        "--c",
+    ]
+    assert main(words) == 0
+    assert calls == [(Path("a b"), "ark:-", ("--c",), Outer(binary=False, table=Path("t"), search=Inner(3)))]
+
+
+def test_the_command_line_overrides_a_config_file_saved_on_windows(main, calls, tmp_path):
+    config = tmp_path / "a.conf"
+    config.write_bytes(b"\xef\xbb\xbf--beam=3 # narrow\r\n\r\n\t--mode=yes\r\n")
+    assert main(["--beam=4", f"--config={config}", "a", "b"]) == 0
+    assert calls[0][3] == Outer(beam=4, mode="yes")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("--beem=1 a b", 255, "--beem is not an option of tool; did you mean --beam?"),
+        ("--beam=wide a b", 255, "--beam=wide: expected a number"),
+        ("--beam=nan a b", 255, "--beam=nan: expected a number"),
+        ("--beam=0 a b", 255, "--beam=0: the value must be above 0"),
+        ("--binary=maybe a b", 255, "--binary=maybe: expected true or false"),
+        ("--mode=maybe a b", 255, "--mode=maybe: choose one of yes, no"),
+        ("a", 1, "1 arguments given; the usage is: tool [options] FOLDER SPECIFIER MORE..."),
+        ("a fail", 255, "a.txt:3: wrong; mend it"),
+        ("absent open", 255, "absent: No such file or directory"),
+    ],
+)
+def test_a_failure_is_one_line(main, capsys, line, status, message):
+    assert main(["--print-args=false", *line.split()]) == status
+    assert capsys.readouterr().err == f"ERROR (tool) {message}\n"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_example_in_each_help_is_a_valid_command_line(name, capsys):
+    real = importlib.import_module(f"chain.cli.{name.replace('-', '_')}").main
+    assert real(["--help"]) == 0
+    program, *words = shlex.split(capsys.readouterr().out.partition(" e.g.:")[2].splitlines()[0])
+
+    def parsed_only(*args, **kwargs):
+        return 42
+
+    parsed_only.__wrapped__, parsed_only.__annotations__ = real.function, real.function.__annotations__
+    assert program == name
+    assert command(name, example="", ignored=real.ignored)(parsed_only)(words) == 42
+
+
+def test_public_names_load_lazily(command_env):
+    assert all(callable(getattr(chain, name)) for name in chain.__all__)
+    code = "import sys, chain, cudamatrix; assert not {'numpy', 'numba', 'cupy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], env=command_env, check=True)
