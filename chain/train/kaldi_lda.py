@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chain.data.example import ChainExample, read_chain_examples
+from chain.data.example import ChainExample
 from chain.data.example_merging import MinibatchRules, group_examples, merge_examples
 from chain.data.example_minibatch import to_minibatch
+from chain.data.example_packed import read_packed_examples
 from chain.errors import DataError
 from chain.graph.supervision import Supervision
 from chain.io.files import check_writable
@@ -73,7 +74,8 @@ def accumulate_lda_stats(nnet_in: str, examples: str, stats_out: str, opts: LdaS
     nnet = read_chain_nnet(nnet_in)
     forward, rng = Forward(nnet, CPU), np.random.default_rng(0)
     stats, num_examples = None, 0
-    for group in group_examples(read_chain_examples(examples), _BATCHES):
+    for packed in group_examples(read_packed_examples(examples), _BATCHES):
+        group = [(key, example.unpack(f"{examples}: {key}")) for key, example in packed]
         keys, members = zip(*group, strict=True)
         minibatch = to_minibatch(merge_examples(members), keys)
         supervision = minibatch.supervision
