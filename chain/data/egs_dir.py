@@ -130,8 +130,8 @@ class EgsDir:
             raise DataError(f"example {name} has no input named 'input'")
         if self._samples and _sizes(example) != _sizes(self._samples[0]):
             raise DataError(
-                f"example {name} has {_sizes(example)} features, i-vector values, pdfs and input frames to an "
-                f"output frame, but earlier ones have {_sizes(self._samples[0])}; do not mix examples"
+                f"example {name} has {_sizes(example)} features, i-vector values, pdfs and inputs to an "
+                f"output, but earlier ones have {_sizes(self._samples[0])}; do not mix examples"
             )
         self._samples.append(example)
         return self._kinds.setdefault(packed.form.structure, len(self._kinds))

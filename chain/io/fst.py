@@ -127,6 +127,7 @@ def read_fst(name: Name) -> Fst:
     def read(reader: Reader) -> Fst:
         if not reader.fill(1):
             raise reader.ends_early()
+        reader.is_whole_file = True
         return Fst.read(reader)
 
     return read_object(name, read)

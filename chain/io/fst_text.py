@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.io.stream import Reader, Writer, shown
+from chain.io.stream import MAX_FIELD_BYTES, Reader, Writer, shown
 
 _SPARE_STATES = 1 << 20  # how many states a text FST may number without mentioning them
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
@@ -31,13 +31,12 @@ def number_text(value: float, precision: int) -> bytes:
 
 
 def peek_text_lines(reader: Reader) -> bytes:
-    """All up to and with the next blank line, or to the end of the stream; left unread."""
+    """All up to and with the next blank line; left unread. An FST that is a whole file needs no such line."""
+    if reader.is_whole_file:
+        return reader.peek(MAX_FIELD_BYTES)
     while not (blank := _BLANK_LINE.search(reader.buffer, reader.position)):
         have = len(reader.buffer) - reader.position
-        if not reader.fill(have + 1):
-            if reader.offset > 3:  # past a byte-order mark: only an FST that is a whole file may end so
-                raise reader.ends_early()
-            return reader.peek(have)
+        reader.require(have + 1)
         reader.fill(2 * have)
     return reader.peek(blank.end() - reader.position)
 

@@ -60,6 +60,7 @@ class Reader:
         self.name, self.binary = name, binary
         self.buffer, self.position = b"", 0
         self.parts: list[str] = []
+        self.is_whole_file = False  # whether the object being read has the stream to itself
         self._file: Any = file
         self._base = file.tell() if file.seekable() else 0  # where the buffer starts in the stream
         self._read_size = _SMALLEST_READ
@@ -349,7 +350,7 @@ class Reader:
         if not closed:
             raise self.ends_early()
         for ending in (b"\r", b"\n"):
-            self.position += self.peek(1) == ending
+            self.accept_bytes(ending)
         return text
 
     def int_vector(self) -> np.ndarray:
