@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 from chain.errors import DataError
 from chain.objective.den_cpu import CpuDenominator
 from chain.objective.den_graph import DenominatorGraph
+from chain.objective.den_shared import SharedDenominator, choose_shape
+from chain.objective.den_tiled import TiledDenominator
 from chain.objective.derivative import DenominatorPass, Derivative
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, Device, common_device, describe
@@ -25,7 +27,11 @@ def denominator_pass(
     allocate: Callable[..., Any],
 ) -> DenominatorPass:
     """The fastest back end for this graph, minibatch and device."""
-    return CpuDenominator(graph, leak, num_sequences, num_frames, allocate)
+    if not device.is_gpu:
+        return CpuDenominator(graph, leak, num_sequences, num_frames, allocate)
+    if shape := choose_shape(graph, device, num_sequences):
+        return SharedDenominator(graph, leak, device, shape, num_sequences, num_frames, allocate)
+    return TiledDenominator(graph, leak, device, num_sequences, num_frames, allocate)
 
 
 class DenominatorComputation:

@@ -1,9 +1,12 @@
-"""What a denominator pass is asked to write. On a GPU this is `struct Derivative` of kernels/derivative.cuh."""
+"""What a denominator pass is given and what it writes, and their structs in kernels/derivative.cuh."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from chain.objective.numerator import NumeratorComputation
 from cudamatrix.device import Array
@@ -28,6 +31,12 @@ class Derivative:
     l2: float = 0.0
     penalty: float = 0.0
 
+    def struct(self) -> np.void:
+        numerator = (self.numerator.data, self.numerator.occupancy) if self.numerator else (None, None)
+        strides = self.deriv.stride, self.posteriors.stride if self.posteriors else 0
+        arrays = self.deriv, self.posteriors, self.scales, self.row_weights, *numerator
+        return struct(*arrays, *strides, float(self.l2), float(self.penalty))
+
 
 class DenominatorPass(Protocol):
     """One back end's forward-backward, for one shape of minibatch. `lengths` is int32 [N], on the device."""
@@ -40,3 +49,28 @@ class DenominatorPass(Protocol):
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         """Write the derivative. It may be called again."""
+
+
+def minibatch_struct(output: CuMatrix, lengths: Array) -> np.void:
+    return struct(
+        output, lengths, output.stride, output.num_cols, len(lengths), output.num_rows // len(lengths)
+    )
+
+
+def struct(*members: Any) -> np.void:
+    """A C struct to pass to a kernel: of int, float, other structs, and device arrays or None as pointers."""
+    kinds, values = zip(*map(_member, members), strict=True)
+    return np.array([values], _struct_type(kinds))[0]
+
+
+def _member(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, np.void):
+        return value.dtype, value
+    if isinstance(value, int | float):
+        return np.int32 if isinstance(value, int) else np.float32, value
+    return np.uint64, 0 if value is None else getattr(value, "array", value).data.ptr
+
+
+@functools.cache
+def _struct_type(kinds: tuple[Any, ...]) -> np.dtype:
+    return np.dtype([("", kind) for kind in kinds], align=True)

@@ -98,7 +98,9 @@ class ChainObjective:
         if self._device.is_gpu:
             by_sequence = parts.lengths, num.log_probs, den.log_probs, den.squares
             kernel = load_kernel(KERNELS / "totals.cu", "chain_totals")
-            kernel(1, 128, len(self.scales), parts.weight, l2, *by_sequence, self.scales, self.totals)
+            kernel(
+                1, 128, len(self.scales), parts.weight, np.float64(l2), *by_sequence, self.scales, self.totals
+            )
             return
         present, weight = parts.lengths > 0, float(parts.weight[0])
         kept = present & np.isfinite(num.log_probs) & np.isfinite(den.log_probs)

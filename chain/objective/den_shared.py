@@ -1,0 +1,156 @@
+"""The denominator on a GPU, for graphs whose vectors fit in shared memory: kernels/den_shared.cu.
+
+Reading the arcs is the main cost, so a block runs two sequences on one reading. That would idle half the card,
+but the forward and backward recursions need nothing from each other once each has its own scale:
+
+    a = alpha[t] + leak * initial     A[t + 1] alpha[t + 1] = p[entry] * (W a) + p[loop] * loop_weight * a
+    b = beta[t + 1] + leak            D[t] beta[t] = W' (p[entry] * b) + p[loop] * loop_weight * b
+
+with A and D such that sum(alpha) = initial . beta = 1. So they run at once, from the two ends. The first launch
+stops both in the middle, m, and saves their values. With the overlap z[t] = alpha[t] . (beta[t] + leak),
+
+    log Z = sum of log A[t <= m] + sum of log D[t >= m] + log z[m],      A[t + 1] z[t + 1] = D[t] z[t].
+
+In the second launch each goes on through the other's half, where it has both factors of every occupancy, and
+writes the finished derivative. Each time is saved once and read once.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chain.objective.arc_stream import NONE, STEP_BYTES, WEIGHT_RANGE, accesses, arc_stream
+from chain.objective.banks import WARP, lanes_by_accesses, order_by_pdfs
+from chain.objective.den_graph import DenominatorGraph, FactoredGraph
+from chain.objective.derivative import Derivative, minibatch_struct, struct
+from chain.objective.numerator import KERNELS
+from chain.objective.row_blocks import RowBlocks, row_blocks
+from cudamatrix.device import Array, Device
+from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel
+from cudamatrix.matrix import CuMatrix
+
+STATIC_SHARED_BYTES = 2048
+L1_BYTES = 32 * 1024  # arcs kept in shared memory leave this much to the cache, which loads in flight need
+PADDING = 128
+EXTRA = {}
+TUNE = {}
+
+
+class Shape(NamedTuple):
+    """How a graph is laid over a block. The kernels are compiled for it."""
+
+    sequences: int
+    threads: int
+    depth: int
+    states: int
+    pdfs: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * 4 * self.sequences * max(self.states, 2 * self.pdfs)
+
+
+class Layout(NamedTuple):
+    matrices: tuple[np.void, np.void]
+    links: Array
+    initial: Array
+    shared_bytes: int
+    arrays: list[Array]  # what `matrices` points to
+
+
+def choose_shape(graph: DenominatorGraph, device: Device, num_sequences: int) -> Shape | None:
+    """Two sequences a block if one would need more blocks than there are multiprocessors. None if nothing fits."""
+    states, pdfs = (ceil_div(size, PADDING) * PADDING for size in (graph.factored.num_states, graph.num_pdfs))
+    work = max(states, pdfs, len(graph.factored.weight) // 4)
+    threads = 1024 if work > 2048 else 512 if work > 512 else 128
+    if states >= NONE or not graph.layout(_weights_fit):
+        return None
+    for sequences in (2, 1) if 2 * num_sequences > device.num_multiprocessors else (1,):
+        shape = Shape(sequences, threads, 3, states, pdfs)._replace(**TUNE)
+        if shape.shared_bytes + STATIC_SHARED_BYTES <= device.shared_memory_per_block:
+            return shape
+    return None
+
+
+class SharedDenominator:
+    """A `DenominatorPass`."""
+
+    def __init__(
+        self,
+        graph: DenominatorGraph,
+        leak: float,
+        device: Device,
+        shape: Shape,
+        num_sequences: int,
+        num_frames: int,
+        allocate: Callable[..., Any],
+    ) -> None:
+        self._layout = layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
+        self._threads, self._grid = shape.threads, (ceil_div(num_sequences, shape.sequences), 2)
+        self._defines = {name.upper(): value for name, value in shape._asdict().items()}
+        self.log_probs, self.squares = (
+            allocate(num_sequences, np.float64),
+            allocate(num_sequences, np.float64),
+        )
+        sizes = ((num_frames + 2) * shape.states, num_frames + 2, 1, 2 * shape.threads // WARP)
+        self._workspace = [allocate(num_sequences * size, np.float32) for size in sizes]
+        self._history = struct(*self._workspace, self.log_probs)
+        self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
+
+    def forward(self, output: CuMatrix, lengths: Array) -> None:
+        arguments = self._graph, minibatch_struct(output, lengths), self._history
+        self._kernel("den_to_middle")(
+            self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes
+        )
+        self._kernel("den_meet")(len(lengths), self._threads, *arguments[1:], self.squares)
+
+    def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
+        arguments = self._graph, minibatch_struct(output, lengths), self._history, target.struct()
+        kernel = self._kernel("den_from_middle", c_type(target.deriv.dtype))
+        kernel(self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes)
+
+    def _kernel(self, name: str, deriv: str = "float") -> Kernel:
+        return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **self._defines, **EXTRA)
+
+
+def _weights_fit(graph: FactoredGraph) -> bool:
+    """Whether a stream can hold the weights, and the sums of repeated arcs."""
+    if not len(graph.weight):
+        return True
+    largest = max(np.bincount(graph.source, graph.weight).max(), 2.0**-20)
+    return bool(largest < min(WEIGHT_RANGE * float(graph.weight.min()), 2.0**30))
+
+
+def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[RowBlocks]]:
+    """The graph numbered for the banks, and its two matrices as pairs of rows."""
+    size, banks = shape.states, WARP // shape.sequences
+    order = order_by_pdfs(graph.entry_pdf, graph.loop_pdf)
+    graph = graph.reordered(np.pad(order, (0, size - len(order)), constant_values=len(order)))
+    ends = (graph.dest, graph.source), (graph.source, graph.dest)
+    matrices = [row_blocks(row, column, graph.weight, size, 2) for row, column in ends]
+    states, groups = zip(
+        *(accesses(matrix, shape.threads // WARP, banks) for matrix in matrices), strict=True
+    )
+    numbers = lanes_by_accesses(
+        np.concatenate(states), np.concatenate([2 * groups[0], 2 * groups[1] + 1]), size, banks
+    )
+    renumbered = [
+        matrix._replace(rows=numbers[matrix.rows], columns=numbers[matrix.columns]) for matrix in matrices
+    ]
+    return graph.reordered(np.argsort(numbers)), renumbered
+
+
+def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:
+    graph, paired = _arrange(graph, shape)
+    room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
+    matrices, arrays, resident_bytes = [], [], 0
+    for pairs in paired:
+        stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences)
+        resident_warps = int((stream.offsets[1:] * STEP_BYTES <= room).sum())
+        resident_bytes = max(resident_bytes, int(stream.offsets[resident_warps]) * STEP_BYTES)
+        arrays += [device.array(stream.words), device.array(stream.offsets)]
+        matrices.append(struct(*arrays[-2:], stream.unit, resident_warps))
+    links = np.stack([graph.entry_pdf | graph.loop_pdf << 16, graph.loop_weight.view(np.int32)], axis=1)
+    on_device = device.array(links), device.array(graph.initial)
+    return Layout((matrices[0], matrices[1]), *on_device, shape.shared_bytes + resident_bytes, arrays)

@@ -1,0 +1,138 @@
+"""The denominator on a GPU, for any graph and any card: kernels/den_tiled.cu. `den_cpu` derives the recursions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chain.objective.den_graph import DenominatorGraph, FactoredGraph
+from chain.objective.derivative import Derivative, minibatch_struct, struct
+from chain.objective.numerator import KERNELS
+from chain.objective.row_blocks import RowBlocks, blocked_graph
+from cudamatrix.device import Array, Device
+from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel
+from cudamatrix.matrix import CuMatrix
+
+BLOCK_ROWS = 8
+LONG_BLOCK = 64  # entries; a longer block of rows is shared among a whole thread block
+THREADS, TILE, PDFS_PER_BLOCK = 256, 32, 256  # as in the kernels
+EXTRA = {}
+
+
+class Matrix(NamedTuple):
+    arrays: list[Array]
+    num_blocks: int
+    num_long: int
+
+    def thread_blocks(self, height: int) -> int:
+        return self.num_long + ceil_div(self.num_blocks - self.num_long, height)
+
+    def struct(self) -> np.void:
+        return struct(*self.arrays, self.num_blocks, self.num_long)
+
+
+class TiledDenominator:
+    """A `DenominatorPass`."""
+
+    def __init__(
+        self,
+        graph: DenominatorGraph,
+        leak: float,
+        device: Device,
+        num_sequences: int,
+        num_frames: int,
+        allocate: Callable[..., Any],
+    ) -> None:
+        self._device, self._num_frames = device, num_frames
+        self._forward, self._backward, pdfs, weights = self._layout = graph.layout(_layout, device)
+        across = next((x for x in (32, 16, 8, 4) if -num_sequences % (4 * x) <= num_sequences // 4), 2)
+        self._block, self._tiles = (across, THREADS // across), ceil_div(num_sequences, 4 * across)
+        self._width = width = 4 * across * self._tiles
+        self._num_states, chunks = len(pdfs), ceil_div(graph.num_pdfs, PDFS_PER_BLOCK)
+        self._transposition = (num_frames, chunks, ceil_div(width, TILE)), (TILE, THREADS // TILE)
+
+        heights = {
+            "emissions": num_frames * graph.num_pdfs,
+            "alphas": (num_frames + 1) * len(pdfs),
+            "totals": num_frames + 1,
+            "partial": max(
+                matrix.thread_blocks(self._block[1]) for matrix in (self._forward, self._backward)
+            ),
+            "squares": num_frames * chunks,
+            "entered": 2 * len(pdfs),
+            "looped": len(pdfs),
+            "leaked": 1,
+            "counts": num_frames * graph.num_pdfs,
+        }
+        self._arrays = {name: allocate(height * width, np.float32) for name, height in heights.items()}
+        self._common = (
+            struct(pdfs, weights, len(pdfs), graph.num_pdfs, width, leak),
+            struct(*self._arrays.values()),
+        )
+        self.log_probs, self.squares = (
+            allocate(num_sequences, np.float64),
+            allocate(num_sequences, np.float64),
+        )
+
+    def forward(self, output: CuMatrix, lengths: Array) -> None:
+        batch = minibatch_struct(output, lengths)
+        _kernel("den_emissions")(*self._transposition, *self._common, batch)
+        _kernel("den_start")(ceil_div(self._num_states * self._width, THREADS), THREADS, *self._common)
+        step = self._step("den_forward", self._forward, "totals")
+        for t in range(self._num_frames):
+            step(t, t + 1)
+        _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self.log_probs, self.squares)
+
+    def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
+        batch = minibatch_struct(output, lengths)
+        self._device.fill_zero(self._arrays["counts"])
+        step = self._step("den_backward", self._backward, "leaked", batch)
+        for t in reversed(range(self._num_frames)):
+            step(t, 0)
+        if target.numerator is not None:
+            _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
+            if target.posteriors is not None:
+                target.numerator.write_posteriors(target.scales, target.posteriors)
+        kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
+        kernel(*self._transposition, *self._common, batch, self.log_probs, target.struct())
+
+    def _step(self, name: str, matrix: Matrix, sums: str, *more: np.void) -> Callable[[int, int], None]:
+        """A function that runs one frame, and adds its partial sums up into a row of the array `sums`."""
+        kernel, add_up, arguments = (
+            _kernel(name),
+            _kernel("den_add_up"),
+            (matrix.struct(), *self._common, *more),
+        )
+        count = matrix.thread_blocks(self._block[1])
+
+        def step(t: int, row: int) -> None:
+            kernel((count, self._tiles), self._block, *arguments, t)
+            add_up(
+                self._width // 4,
+                THREADS,
+                self._arrays["partial"],
+                count,
+                self._width,
+                self._arrays[sums],
+                row,
+            )
+
+        return step
+
+
+def _kernel(name: str, deriv: str = "float") -> Kernel:
+    return load_kernel(KERNELS / "den_tiled.cu", name, ROWS=BLOCK_ROWS, DERIV=deriv, **EXTRA)
+
+
+def _layout(graph: FactoredGraph, device: Device) -> tuple[Matrix, Matrix, Array, Array]:
+    def upload(blocks: RowBlocks) -> Matrix:
+        num_long = int((np.diff(blocks.offsets) > LONG_BLOCK).sum())
+        return Matrix([device.array(array) for array in blocks], len(blocks.rows), num_long)
+
+    blocked = blocked_graph(graph, BLOCK_ROWS)
+    return (
+        upload(blocked.forward),
+        upload(blocked.backward),
+        device.array(blocked.pdfs),
+        device.array(blocked.weights),
+    )

@@ -1,0 +1,440 @@
+// The denominator with its vectors in shared memory; den_shared.py derives the recursions.
+//
+// A block runs SEQUENCES sequences in one direction (blockIdx.y). A thread keeps the values of the states
+// threadIdx.x + k * THREADS in registers. Two shared buffers take turns: the sparse product reads one and writes
+// the other, and the one that it has read then holds the frame's emissions and occupancy counts.
+#include "arc_stream.cuh"
+#include "derivative.cuh"
+
+#ifndef THREADS
+#define THREADS 1024
+#endif
+#ifndef STATES
+#define STATES 2560  // the graph's, rounded up to a multiple of 128
+#endif
+#ifndef PDFS
+#define PDFS 1152  // likewise
+#endif
+#ifndef X_PF
+#define X_PF 16
+#endif
+
+constexpr int WARPS = THREADS / WARP_SIZE, BUFFER_SIZE = SEQUENCES * (STATES > 2 * PDFS ? STATES : 2 * PDFS);
+constexpr int OWN_STATES = (STATES + THREADS - 1) / THREADS, OWN_PDFS = (PDFS + THREADS - 1) / THREADS;
+
+// A thread's kth item is at `offset` in an array that starts at its first. Only the last can lie past the end.
+#define FOR_OWN(k, offset, count, size)                                            \
+  _Pragma("unroll") for (int k = 0, offset = 0; k < count; ++k, offset += THREADS) \
+      if (k + 1 < count || threadIdx.x + offset < size)
+#define FOR_STATES(k, state) FOR_OWN(k, state, OWN_STATES, STATES)
+#define FOR_PDFS(k, pdf) FOR_OWN(k, pdf, OWN_PDFS, batch.num_pdfs)
+
+// This thread's first item of an array in global memory.
+template <typename T>
+__device__ __forceinline__ T* own(T* array) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(array));
+#endif
+  return array + threadIdx.x;
+}
+
+struct Graph {
+  ArcStream matrices[2];  // W and its transpose
+  const uint2* links;     // entry pdf | loop pdf << 16, and the loop's weight
+  const float* initial;
+  float leak;
+};
+
+// A sequence of L frames meets at m = L / 2. Slot t holds time t <= m of the forward pass, and slot t + 1 holds
+// time t >= m of the backward pass.
+struct History {
+  float* values;    // [sequence, slot, state]
+  float* scales;    // [sequence, slot]: 1 / A or 1 / D
+  float* overlaps;  // [sequence]: z[m]
+  float* squares;   // [sequence, direction, warp]
+  double* log_probs;
+};
+
+// One frame t of one sequence. One thread works this out for the block, two steps ahead.
+struct Frame {
+  const float* output;
+  float *values, *scale;  // of slot t, and of slot t + 1
+  DERIV* deriv;
+  float* posteriors;
+  Occupancy numerator;
+  RowDerivative derivative;
+  float other_total, posterior_scale;
+  bool active;  // a sequence that has finished keeps running on its frame 0, and writes nothing
+};
+
+// A table holds emissions [sequence, pdf], and then counts in the same form.
+__device__ __forceinline__ int* counts(float* emission) { return reinterpret_cast<int*>(emission + SEQUENCES * PDFS); }
+
+// One state's part of a table.
+struct Emissions {
+  float *entry_address, *loop_address;
+  float entry[SEQUENCES], loop[SEQUENCES];  // p[entry], and p[loop] * loop_weight
+
+  __device__ Emissions(float* table, uint2 link)
+      : entry_address(indexed<4>(table, link.x)), loop_address(indexed<4, true>(table, link.x)) {
+    FOR_SEQUENCES(j) entry[j] = entry_address[j * PDFS], loop[j] = loop_address[j * PDFS] * __uint_as_float(link.y);
+  }
+  // Adds the occupancies, times ONE, of the state's two pdfs.
+  __device__ void count(int j, float entered, float looped) const {
+#ifndef X_NOATOM
+    atomicAdd(counts(entry_address) + j * PDFS, __float2int_rn(entered));
+    atomicAdd(counts(loop_address) + j * PDFS, __float2int_rn(looped));
+#else
+    if (entered + looped == -1) *entry_address = 0;
+#endif
+  }
+};
+
+// Asks for at most SIZE floats to be brought into the L2 cache.
+template <int SIZE>
+__device__ __forceinline__ void prefetch(const void* start, int size = SIZE) {
+#if defined(__CUDA_ARCH__) && !defined(X_NOPREFETCH)
+#pragma unroll
+  for (int i = 0; i < SIZE; i += THREADS * X_PF)
+    if (i + threadIdx.x * X_PF < size)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const float*>(start) + threadIdx.x * X_PF + i));
+#endif
+}
+
+#ifdef X_CLOCK
+#define TICK(i) if (threadIdx.x == 0) { int now = clock(); ticks[i] += now - ticks[7]; ticks[7] = now; }
+__shared__ int ticks[8];
+#else
+#define TICK(i)
+#endif
+
+// One direction of the first half of the work, which saves its values, or of the SECOND, which finds occupancies.
+template <bool FORWARD, bool SECOND>
+struct Sweep {
+  const Graph& graph;
+  const Minibatch& batch;
+  const History& history;
+  const Derivative& target;
+  Frame (*ring)[SEQUENCES];
+  float (*partial)[WARP_SIZE];
+  float *table, *other;  // the buffer that holds emissions and counts, and the one that does not
+  float value[OWN_STATES][SEQUENCES], overlap[SEQUENCES], squares[SEQUENCES];
+
+  __device__ bool exists(int j) const { return blockIdx.x * SEQUENCES + j < batch.num_sequences; }
+  __device__ int sequence(int j) const { return min(int(blockIdx.x) * SEQUENCES + j, batch.num_sequences - 1); }
+  __device__ int length(int j) const {
+    const int n = sequence(j);
+    const bool dropped = SECOND && (target.scales[n] == 0 || !(fabs(history.log_probs[n]) < INFINITY));
+    return exists(j) && !dropped ? batch.lengths[n] : 0;
+  }
+  __device__ static int num_steps(int length) { return (length + (FORWARD == SECOND)) / 2; }
+  __device__ static int first_time(int length) { return SECOND ? length / 2 : FORWARD ? 0 : length; }
+  __device__ long long slot(int j, int index) const { return sequence(j) * (batch.num_frames + 2LL) + index; }
+  __device__ const Frame* frames(int step) const { return ring[step & 3]; }
+  __device__ float* own_other(int state) const { return other + (threadIdx.x + state) * SEQUENCES; }
+  __device__ void swap_buffers() {
+    float* old = table;
+    table = other, other = old;
+  }
+
+  // The last warp does this, since it has the fewest states.
+  __device__ __forceinline__ void describe(int step) {
+    const int j = THREADS - 1 - threadIdx.x;
+    if (j >= SEQUENCES) return;
+    Frame& frame = ring[step & 3][j];
+    const int n = sequence(j), frames = length(j);
+    const bool active = step < num_steps(frames);
+    const int t = active ? first_time(frames) + (FORWARD ? step : -1 - step) : 0;
+    const long long row = batch.row(t, n);
+    frame.active = active, frame.output = batch.frame(t, n);
+    frame.values = history.values + slot(j, t) * STATES, frame.scale = history.scales + slot(j, t + 1);
+    if (!SECOND) return;
+    frame.deriv = target.deriv + row * target.deriv_stride;
+    frame.posteriors = active && target.posteriors ? target.posteriors + row * target.posteriors_stride : nullptr;
+    frame.derivative = RowDerivative(target, row, target.scales[n]);
+    frame.other_total = 1 / history.scales[slot(j, t + 1)], frame.posterior_scale = target.scales[n] / ONE;
+    Occupancy used = active && target.numerators ? sequence_occupancy(target.numerators, target.occupancy, n) : Occupancy{};
+    used.values += t * used.num_pdfs;
+    frame.numerator = used;
+  }
+
+  // Zeroes the rows past a sequence's end, and all rows of a dropped one. The two directions share them out.
+  __device__ __forceinline__ void clear_unused_rows() const {
+    for (int j = 0; j < SEQUENCES && exists(j); ++j) {
+      for (int t = length(j) + FORWARD; t < batch.num_frames; t += 2) {
+        const long long row = batch.row(t, sequence(j));
+        FOR_PDFS(k, pdf) {
+          own(target.deriv + row * target.deriv_stride)[pdf] = from_float<DERIV>(0);
+          if (target.posteriors) own(target.posteriors + row * target.posteriors_stride)[pdf] = 0;
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void prefetch_step(const Frame* frame) const {
+    FOR_SEQUENCES(j) {
+      prefetch<PDFS>(frame[j].output, batch.num_pdfs);
+      if (SECOND) prefetch<STATES>(frame[j].values + (FORWARD ? 2 * STATES : 0));
+      if (SECOND && !target.numerators) prefetch<PDFS>(frame[j].deriv, batch.num_pdfs);
+    }
+  }
+
+  // Waits for the product to finish with `table`, then fills it for a frame.
+  __device__ __forceinline__ void fill_table(const Frame* frame) {
+    float y[SEQUENCES][OWN_PDFS];
+    FOR_SEQUENCES(j) {
+      const float* output = own(frame[j].output);
+      FOR_PDFS(k, pdf) y[j][k] = output[pdf];
+    }
+    TICK(0)
+    __syncthreads();
+    TICK(1)
+    FOR_SEQUENCES(j) {
+      float *emissions = table + j * PDFS + threadIdx.x, square = 0;
+      FOR_PDFS(k, pdf) {
+        emissions[pdf] = emission(y[j][k]), square += y[j][k] * y[j][k];
+        if (SECOND) counts(emissions)[pdf] = 0;
+      }
+      if (!SECOND && frame[j].active) squares[j] += square;
+      if (SECOND && frame[j].posteriors) {
+        float* posteriors = own(frame[j].posteriors);
+        FOR_PDFS(k, pdf) posteriors[pdf] = 0;
+      }
+    }
+  }
+
+  // The last threads do this, since they have the fewest states.
+  __device__ __forceinline__ void subtract_numerators(const Frame* frames) const {
+    const int thread = THREADS - 1 - threadIdx.x, j = thread % SEQUENCES;
+    const Frame& frame = frames[j];
+#pragma unroll 1
+    for (int place = thread / SEQUENCES; place < frame.numerator.num_pdfs; place += THREADS / SEQUENCES) {
+      const int pdf = __ldg(frame.numerator.pdfs + place), count = __ldg(frame.numerator.values + place);
+      atomicAdd(counts(table) + j * PDFS + pdf, -count);
+      if (count && frame.posteriors) frame.posteriors[pdf] = frame.posterior_scale * count;
+    }
+  }
+
+  __device__ __forceinline__ void write_derivative(const Frame* frame) const {
+    float read[SEQUENCES][OWN_PDFS];
+    FOR_SEQUENCES(j) {
+      const float* source = own(target.numerators ? frame[j].output : reinterpret_cast<const float*>(frame[j].deriv));
+      FOR_PDFS(k, pdf) read[j][k] = source[pdf];
+    }
+    FOR_SEQUENCES(j) {
+      if (!frame[j].active) continue;
+      const RowDerivative derivative = frame[j].derivative;
+      const int* count = counts(table) + j * PDFS + threadIdx.x;
+      DERIV* deriv = own(frame[j].deriv);
+      if (target.numerators) {
+        FOR_PDFS(k, pdf) deriv[pdf] = from_float<DERIV>(derivative(count[pdf], read[j][k]));
+      } else {
+        FOR_PDFS(k, pdf) deriv[pdf] = from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]);
+      }
+    }
+  }
+
+  // Replaces each thread's sums by 1 / the block's, with one barrier. Each half of a warp adds one sequence's.
+  __device__ __forceinline__ void invert_totals(float (&sums)[SEQUENCES], const Frame* frame) {
+    constexpr int LAST = SEQUENCES - 1, HALF = WARP_SIZE / 2;
+    const int lane = threadIdx.x % WARP_SIZE, j = lane / HALF * LAST;
+    float sum = (j ? sums[LAST] : sums[0]) + __shfl_xor_sync(FULL_MASK, j ? sums[0] : sums[LAST], HALF);
+    for (int other = HALF / 2; other > 0; other /= 2) sum += __shfl_xor_sync(FULL_MASK, sum, other);
+    if (lane == j * HALF) partial[j][threadIdx.x / WARP_SIZE] = sum;
+    __syncthreads();
+    sum = 0;
+#pragma unroll
+    for (int first = 0; first < WARPS; first += HALF)
+      if (first + lane % HALF < WARPS) sum += partial[j][first + lane % HALF];
+    for (int other = HALF / 2; other > 0; other /= 2) sum += __shfl_xor_sync(FULL_MASK, sum, other);
+    sum = __fdividef(1, sum);
+    if (!SECOND && threadIdx.x == j * HALF && frame[j].active) *frame[j].scale = sum;
+    FOR_SEQUENCES(i) sums[i] = __shfl_sync(FULL_MASK, sum, i * HALF), overlap[i] *= sums[i];
+  }
+
+  __device__ __forceinline__ void forward(const WarpStream& matrix, int steps) {
+    const float* initial = own(graph.initial);
+    FOR_SEQUENCES(j) {
+      float* saved = own(history.values + slot(j, first_time(length(j))) * STATES);
+      FOR_STATES(k, state) {
+        value[k][j] = (SECOND ? saved[state] : __ldg(initial + state)) + graph.leak * __ldg(initial + state);
+        if (!SECOND && exists(j)) saved[state] = __ldg(initial + state);
+      }
+    }
+    FOR_STATES(k, state) store(own_other(state), value[k]);
+    for (int step = 0; step < steps; ++step) {
+      const Frame* frame = frames(step);
+      swap_buffers();
+      prefetch_step(frame);
+      matrix.multiply(table, other);
+      describe(step + 2);
+      fill_table(frame);
+      __syncthreads();
+      TICK(2)
+
+      float sums[SEQUENCES], factor[SEQUENCES], *saved[SEQUENCES];
+      FOR_SEQUENCES(j) {
+        sums[j] = 0, saved[j] = own(frame[j].values) + (SECOND ? 2 : 1) * STATES;
+        if (SECOND) overlap[j] *= frame[j].other_total, factor[j] = __fdividef(ONE, overlap[j]);
+      }
+      if (SECOND) subtract_numerators(frame);
+      FOR_STATES(k, state) {
+        const Emissions p(table, __ldg(own(graph.links) + state));
+        float product[SEQUENCES];
+        load(own_other(state), product);
+        FOR_SEQUENCES(j) {
+          const float entered = p.entry[j] * product[j], looped = p.loop[j] * value[k][j];
+          value[k][j] = entered + looped, sums[j] += value[k][j];
+          if (SECOND) {
+            const float b = __ldg(saved[j] + state) * factor[j];
+            p.count(j, entered * b, looped * b);
+          }
+        }
+      }
+      invert_totals(sums, frame);
+      TICK(3)
+
+      FOR_SEQUENCES(j) {
+        FOR_STATES(k, state) value[k][j] *= sums[j];
+        if (!SECOND && frame[j].active) FOR_STATES(k, state) saved[j][state] = value[k][j];
+      }
+      FOR_STATES(k, state) {
+        FOR_SEQUENCES(j) value[k][j] += graph.leak * __ldg(initial + state);
+        store(own_other(state), value[k]);
+      }
+      TICK(4)
+      if (SECOND) write_derivative(frame);
+      TICK(5)
+    }
+  }
+
+  __device__ __forceinline__ void backward(const WarpStream& matrix, int steps) {
+    const float* initial = own(graph.initial);
+    FOR_SEQUENCES(j) {
+      float* saved = own(history.values + slot(j, first_time(length(j)) + 1) * STATES);
+      FOR_STATES(k, state) {
+        value[k][j] = SECOND ? saved[state] : 1 + graph.leak;
+        if (!SECOND && exists(j)) saved[state] = value[k][j];
+      }
+    }
+    fill_table(frames(0));
+    __syncthreads();
+    for (int step = 0; step < steps; ++step) {
+      const Frame* frame = frames(step);
+      float sums[SEQUENCES], factor[SEQUENCES], loop_factor[SEQUENCES];
+      const float* alphas[SEQUENCES];
+      if (SECOND) {
+        FOR_SEQUENCES(j) {
+          alphas[j] = own(frame[j].values), factor[j] = __fdividef(ONE, overlap[j]);
+          overlap[j] *= frame[j].other_total, loop_factor[j] = __fdividef(ONE, overlap[j]);
+        }
+        subtract_numerators(frame);
+      }
+      FOR_STATES(k, state) {
+        const Emissions p(table, __ldg(own(graph.links) + state));
+        float entered[SEQUENCES];
+        FOR_SEQUENCES(j) {
+          const float b = value[k][j];
+          entered[j] = p.entry[j] * b, value[k][j] = p.loop[j] * b;
+          if (SECOND) {
+            const float a = __ldg(alphas[j] + state) + graph.leak * __ldg(initial + state);
+            const float looped = a * value[k][j] * loop_factor[j];
+            p.count(j, __ldg(alphas[j] + STATES + state) * b * factor[j] - looped, looped);
+          }
+        }
+        store(own_other(state), entered);
+      }
+      if (SECOND) {
+        __syncthreads();
+        TICK(4)
+        write_derivative(frame);
+        if (step + 1 == steps) break;
+      }
+      TICK(5)
+
+      swap_buffers();
+      prefetch_step(frames(step + 1));
+      matrix.multiply(table, other);
+      describe(step + 2);
+      fill_table(frames(step + 1));
+      TICK(2)
+      FOR_SEQUENCES(j) sums[j] = 0;
+      FOR_STATES(k, state) {
+        float product[SEQUENCES];
+        load(own_other(state), product);
+        FOR_SEQUENCES(j) value[k][j] += product[j], sums[j] += __ldg(initial + state) * value[k][j];
+      }
+      invert_totals(sums, frame);
+      TICK(3)
+      FOR_SEQUENCES(j) {
+        float* saved = own(frame[j].values) + STATES;
+        FOR_STATES(k, state) value[k][j] = fminf(value[k][j] * sums[j], MAX_BETA) + graph.leak;
+        if (!SECOND && frame[j].active) FOR_STATES(k, state) saved[state] = value[k][j];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void run(uint4* resident) {
+    int steps = 0;
+    FOR_SEQUENCES(j) {
+      steps = max(steps, num_steps(length(j)));
+      overlap[j] = SECOND ? history.overlaps[sequence(j)] : 0, squares[j] = 0;
+    }
+    describe(0), describe(1);
+    const WarpStream matrix(graph.matrices[!FORWARD], resident);
+    if (SECOND && target.numerators) clear_unused_rows();
+#ifdef X_CLOCK
+    if (threadIdx.x == 0) { for (int i = 0; i < 7; ++i) ticks[i] = 0; ticks[7] = clock(); }
+#endif
+    if (FORWARD)
+      forward(matrix, steps);
+    else
+      backward(matrix, steps);
+#ifdef X_CLOCK
+    if (threadIdx.x == 0 && blockIdx.x == 3) printf("second %d fwd %d: product %d wait %d table %d | %d %d %d\n", SECOND, FORWARD, ticks[0] / steps, ticks[1] / steps, ticks[2] / steps, ticks[3] / steps, ticks[4] / steps, ticks[5] / steps);
+#endif
+    FOR_SEQUENCES(j) {
+      if (SECOND || !exists(j)) continue;
+      const float sum = warp_sum(squares[j]);
+      if (threadIdx.x % WARP_SIZE == 0) history.squares[(2 * sequence(j) + FORWARD) * WARPS + threadIdx.x / WARP_SIZE] = sum;
+    }
+  }
+};
+
+template <bool SECOND>
+__device__ __forceinline__ void sweep(const Graph& graph, const Minibatch& batch, const History& history,
+                                      const Derivative& target) {
+  DYNAMIC_SHARED(float, buffers);
+  __shared__ Frame ring[4][SEQUENCES];
+  __shared__ float partial[SEQUENCES][WARP_SIZE];
+  uint4* resident = reinterpret_cast<uint4*>(buffers + 2 * BUFFER_SIZE);
+  if (blockIdx.y == 0)
+    Sweep<true, SECOND>{graph, batch, history, target, ring, partial, buffers, buffers + BUFFER_SIZE}.run(resident);
+  else
+    Sweep<false, SECOND>{graph, batch, history, target, ring, partial, buffers, buffers + BUFFER_SIZE}.run(resident);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) den_to_middle(Graph graph, Minibatch batch, History history) {
+  sweep<false>(graph, batch, history, Derivative{});
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    den_from_middle(Graph graph, Minibatch batch, History history, Derivative target) {
+  sweep<true>(graph, batch, history, target);
+}
+
+// Where the directions meet, and log Z. A block owns a sequence.
+extern "C" __global__ void __launch_bounds__(THREADS) den_meet(Minibatch batch, History history, double* squares) {
+  const int n = blockIdx.x, length = batch.lengths[n];
+  const long long slots = n * (batch.num_frames + 2LL);
+  const float* alphas = own(history.values + (slots + length / 2) * STATES);
+  double overlap = 0, logs = 0;
+  FOR_STATES(k, state) overlap += alphas[state] * alphas[STATES + state];
+  for (int t = threadIdx.x; t < length; t += THREADS) logs -= log(double(history.scales[slots + t + 1]));
+  const double square = block_sum<double>(threadIdx.x < 2 * WARPS ? own(history.squares)[2 * WARPS * n] : 0);
+  overlap = block_sum(overlap), logs = block_sum(logs);
+  if (threadIdx.x == 0) {
+    history.overlaps[n] = overlap, squares[n] = square;
+    history.log_probs[n] = length == 0 ? 0 : square < INFINITY ? logs + log(overlap) : NAN;
+  }
+}

@@ -1,0 +1,21 @@
+// A sequence's part of the array that numerator_batch.py lays out.
+#pragma once
+#include "common.cuh"
+
+constexpr float ONE = 1073741824.0f;  // occupancies are integers in units of 2^-30
+
+struct NumeratorHeader {
+  int start, num_pdfs, num_states, num_arcs, first_cell, first_score;
+};
+
+// The occupancies [frame, place] of the pdfs that one sequence uses.
+struct Occupancy {
+  const int* pdfs;
+  const int* values;
+  int num_pdfs;
+};
+
+__device__ __forceinline__ Occupancy sequence_occupancy(const int* data, const int* occupancy, int sequence) {
+  const NumeratorHeader header = reinterpret_cast<const NumeratorHeader*>(data)[sequence];
+  return {data + header.start, occupancy + header.first_score, header.num_pdfs};
+}

@@ -1,0 +1,187 @@
+"""The whole objective against the float64 reference."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from chain import (
+    ChainError,
+    ChainTrainingOptions,
+    DenominatorGraph,
+    Supervision,
+    compute_chain_objf_and_deriv,
+)
+from chain.graph.supervision import merge_supervision
+from chain.io.fst import Fst
+from chain.objective import numerator_batch
+from chain.objective.numerator_batch import NumeratorBatch
+from chain.objective.objective import ChainObjective
+from cudamatrix.device import BFLOAT16, CPU
+from cudamatrix.matrix import CuMatrix
+from support.objective import (
+    expected_objective,
+    random_constrained,
+    random_den_fst,
+    random_numerator,
+    random_output,
+    random_supervision,
+)
+
+PDFS = 23
+OPTS = ChainTrainingOptions(l2_regularize=1e-3, leaky_hmm_coefficient=0.1)
+GRAPH = DenominatorGraph(random_den_fst(np.random.default_rng(0), 40, PDFS), PDFS)
+ATOL = 1e-5  # as for the denominator alone
+
+
+def check(device, supervision, fsts, lengths, output, deriv_weights=None, atol=ATOL):
+    result = compute_chain_objf_and_deriv(
+        OPTS, GRAPH, supervision, device.array(output), deriv_weights=deriv_weights
+    )
+    expected = expected_objective(OPTS, GRAPH.fst, fsts, lengths, output, supervision.weight)
+    by_row = 1 if deriv_weights is None else deriv_weights[:, None]
+    assert float(result.objf) == pytest.approx(expected.objf, abs=2e-6 * sum(lengths))
+    assert float(result.l2_term) == pytest.approx(expected.l2_term, rel=1e-6)
+    assert float(result.weight) == expected.weight
+    assert_allclose(device.to_host(result.deriv), by_row * expected.deriv, atol=atol, rtol=0)
+    assert_allclose(device.to_host(result.xent_deriv), by_row * expected.xent_deriv, atol=atol, rtol=0)
+    return result
+
+
+@settings(max_examples=8)
+@given(
+    seed=st.integers(0, 999),
+    lengths=st.lists(st.integers(0, 9), min_size=1, max_size=5),
+    weight=st.sampled_from([1.0, 0.5]),
+    deviation=st.sampled_from([2, 20]),
+)
+def test_per_sequence_numerators(back_end, seed, lengths, weight, deviation):
+    rng = np.random.default_rng(seed)
+    supervision = random_supervision(rng, lengths, PDFS, frames_per_sequence=9, weight=weight)
+    output, deriv_weights = (
+        random_output(rng, 9 * len(lengths), PDFS, deviation),
+        rng.random(9 * len(lengths)),
+    )
+    assert check(back_end, supervision, supervision.e2e_fsts, lengths, output, deriv_weights).num_dropped == 0
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 999), count=st.integers(1, 5), length=st.integers(1, 6))
+def test_merged_constrained_numerators(device, seed, count, length):
+    rng = np.random.default_rng(seed)
+    fsts = [random_constrained(rng, length, PDFS) for _ in range(count)]
+    supervision = merge_supervision([Supervision.constrained(fst, length, PDFS) for fst in fsts])
+    check(device, supervision, fsts, [length] * count, random_output(rng, count * length, PDFS))
+
+
+def test_a_long_utterance_whose_likeliest_prefixes_cannot_finish(device):
+    """Outputs favour lingering in the first states by thousands of nats, beyond any per-frame scaling."""
+    rng = np.random.default_rng(1)
+    supervision, output = random_supervision(rng, [600], PDFS), random_output(rng, 600, PDFS)
+    output[:, supervision.e2e_fsts[0].arcs["ilabel"][:5] - 1] += 20
+    check(device, supervision, supervision.e2e_fsts, [600], output, atol=1e-4)
+
+
+@pytest.mark.parametrize("fault", ["too short", "empty graph", np.nan, np.inf, -np.inf])
+def test_a_bad_sequence_is_dropped_alone_and_counted(back_end, fault):
+    rng = np.random.default_rng(2)
+    fsts, output = [random_numerator(rng, 5, PDFS) for _ in range(3)], random_output(rng, 5 * 3, PDFS)
+    if isinstance(fault, str):
+        fsts[1] = (
+            random_numerator(rng, 40, PDFS) if fault == "too short" else Fst.from_arcs([], [], [], [], [], [])
+        )
+    else:
+        output[3 * 3 + 1, 7] = fault
+    supervision = Supervision.per_sequence(fsts, [5, 5, 4], PDFS)
+    result = check(back_end, supervision, fsts, [5, 0, 4], output)
+    assert result.num_dropped == 1 and not back_end.to_host(result.deriv)[1::3].any()
+
+
+def test_a_captured_objective_serves_other_batches_from_a_dirty_workspace(back_end):
+    rng, workspace = np.random.default_rng(3), []
+
+    def allocate(shape, dtype):
+        workspace.append(back_end.empty(shape, dtype))
+        return workspace[-1]
+
+    supervisions = [random_supervision(rng, lengths, PDFS) for lengths in ([6, 6, 6], [2, 6, 5])]
+    first, second = map(NumeratorBatch.from_supervision, supervisions)
+    assert first.capacity == second.capacity
+    objective = ChainObjective(OPTS, GRAPH, back_end, 3, 6, first.capacity, allocate)
+    numerators, wide = (
+        back_end.zeros(first.capacity.words, np.int32),
+        back_end.array(random_output(rng, 3 * 18, 32)),
+    )
+    output, deriv, posteriors = (CuMatrix(wide[start : start + 18, :PDFS]) for start in (0, 18, 36))
+    before = back_end.to_host(wide)
+    replay = back_end.capture(lambda: objective.run(numerators, output, deriv, posteriors))
+    for supervision, batch in zip(supervisions, (first, second), strict=True):
+        for array in workspace:
+            array.view(np.uint8).fill(255)
+        back_end.upload(numerators[: batch.data.size], batch.data)
+        replay()
+        expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
+        assert back_end.to_host(objective.totals).tolist() == [
+            expected.objf,
+            expected.l2_term,
+            expected.weight,
+            0,
+        ]
+        assert_array_equal(back_end.to_host(deriv.array), back_end.to_host(expected.deriv.array))
+        assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv.array))
+    assert_array_equal(back_end.to_host(wide)[:, PDFS:], before[:, PDFS:])
+
+
+def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
+    rng, dtype = np.random.default_rng(4), BFLOAT16 if back_end.is_gpu else np.float32
+    supervision, output = (
+        random_supervision(rng, [4, 3], PDFS),
+        CuMatrix(back_end.array(random_output(rng, 8, PDFS))),
+    )
+    expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output.array)
+    batch = NumeratorBatch.from_supervision(supervision)
+    objective = ChainObjective(OPTS, GRAPH, back_end, 2, 4, batch.capacity)
+    deriv, posteriors = (CuMatrix(back_end.array(np.ones((8, PDFS), kind))) for kind in (dtype, np.float32))
+    for matrices in ((deriv, None), (None, posteriors), (None, None)):
+        objective.run(back_end.array(batch.data), output, *matrices)
+        assert float(objective.totals[0]) == float(expected.objf)
+    assert_array_equal(back_end.to_host(deriv.array), back_end.to_host(expected.deriv).astype(dtype))
+    assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv))
+
+
+def chain_of(labels, **changes):
+    arcs = {"source": range(len(labels)), "nextstate": range(1, len(labels) + 1), "ilabel": labels} | changes
+    return Fst.from_arcs(**arcs, olabel=labels, weight=0.0, final=[np.inf] * max(arcs["nextstate"]) + [0])
+
+
+@pytest.mark.parametrize(
+    ("fst", "rows", "deriv_weights", "message"),
+    [
+        (chain_of([1, 0, 2, 3]), 4, None, "labels run from 0"),
+        (chain_of([1, 24, 2, 3]), 4, None, "labels"),
+        (chain_of([1, 2, 3]), 4, None, "not 2 graphs of 2 frames"),
+        (chain_of([1] * 5, source=[0, 0, 1, 2, 3], nextstate=[1, 2, 2, 3, 4]), 4, None, "not 2 graphs"),
+        (
+            chain_of([1, 1, 2, 3, 4, 1], source=[0, 1, 1, 2, 3, 4], nextstate=[1, 2, 3, 4, 4, 5]),
+            4,
+            None,
+            "not 2 graphs",
+        ),
+        (chain_of([1, 2, 3, 4]), 6, None, "6 rows.*2 sequences of 2 frames"),
+        (chain_of([1, 2, 3, 4]), 4, [1, 1, 1], "4 finite derivative weights"),
+        (chain_of([1, 2, 3, 4]), 4, [1, 1, 1, np.nan], "4 finite derivative weights"),
+    ],
+)
+def test_bad_supervision_is_refused(fst, rows, deriv_weights, message):
+    supervision = Supervision.constrained(fst, 2, PDFS, num_sequences=2)
+    with pytest.raises(ChainError, match=message):
+        compute_chain_objf_and_deriv(
+            OPTS, GRAPH, supervision, CPU.zeros((rows, PDFS)), deriv_weights=deriv_weights
+        )
+
+
+def test_numerators_too_large_for_memory_are_refused_before_allocating():
+    supervision = random_supervision(np.random.default_rng(5), [100_000], PDFS)
+    with pytest.raises(ChainError, match=f"limit is {numerator_batch.MAX_CELLS}"):
+        NumeratorBatch.from_supervision(supervision)
