@@ -40,8 +40,11 @@ _MAX_LENGTH_CHANGE = 4  # frames by which a whole utterance is cut or padded to 
 
 
 def write_chunk_examples(
-    normalization_fst: str | None, features_rspecifier: str, supervision_rspecifier: str, wspecifier: str,
-    opts: GetEgsOptions
+    normalization_fst: str | None,
+    features_rspecifier: str,
+    supervision_rspecifier: str,
+    wspecifier: str,
+    opts: GetEgsOptions,
 ) -> None:
     """Cut each utterance into chunks. Without `normalization_fst`, they need `normalize_examples` later."""
     splitter = UtteranceSplitter(opts.examples.chunks)
@@ -122,12 +125,16 @@ def write_utterance_examples(
     )
 
 
-def normalize_examples(normalization_fst: str, rspecifier: str, wspecifier: str, opts: NormalizeOptions) -> None:
+def normalize_examples(
+    normalization_fst: str, rspecifier: str, wspecifier: str, opts: NormalizeOptions
+) -> None:
     normalizer, tally = Normalizer.read(normalization_fst, opts.normalization_fst_scale), Tally("examples")
     with TableWriter(wspecifier, CHAIN_EXAMPLE) as writer:
         for key, example in read_chain_examples(rspecifier):
             if len(example.outputs) != 1:
-                raise DataError(f"{rspecifier}: key {key}: has several outputs; normalise each language by itself")
+                raise DataError(
+                    f"{rspecifier}: key {key}: has several outputs; normalise each language by itself"
+                )
             supervision = normalizer.normalize(example.supervision)
             if supervision is None:
                 times = example.outputs[0].indexes.times
@@ -166,13 +173,21 @@ class _ExampleMaker:
     ) -> ChainExample:
         """Frames beyond either end of the utterance repeat the one at that end."""
         first, num_rows = chunk.first_frame - chunk.left_context, features.shape[0]
-        rows = np.arange(first, chunk.first_frame + chunk.num_frames + chunk.right_context).clip(0, num_rows - 1)
-        window = self._stored(features[rows]) if isinstance(features, np.ndarray) else features.select_rows(rows)
+        rows = np.arange(first, chunk.first_frame + chunk.num_frames + chunk.right_context).clip(
+            0, num_rows - 1
+        )
+        window = (
+            self._stored(features[rows]) if isinstance(features, np.ndarray) else features.select_rows(rows)
+        )
         inputs = [ExampleInput.from_features("input", -chunk.left_context, window)]
         if ivectors is not None:  # as in Kaldi, from the chunk's start to an utterance's length after it
             row = (first + int(self.rng.integers(num_rows))) // self.opts.online_ivector_period
-            inputs.append(ExampleInput.from_features(IVECTOR, 0, self._stored(ivectors.take([row], 0, mode="clip"))))
-        output = ExampleOutput.from_supervision(supervision, chunk.weights, self.opts.chunks.frame_subsampling_factor)
+            inputs.append(
+                ExampleInput.from_features(IVECTOR, 0, self._stored(ivectors.take([row], 0, mode="clip")))
+            )
+        output = ExampleOutput.from_supervision(
+            supervision, chunk.weights, self.opts.chunks.frame_subsampling_factor
+        )
         return ChainExample(tuple(inputs), (output,))
 
     def _stored(self, values: np.ndarray) -> Features:
@@ -216,7 +231,11 @@ def _deriv_weights(
 
 
 def _cut(
-    whole: Supervision, weights: np.ndarray, chunks: list[Chunk], labels: PdfLabels | None, maker: _ExampleMaker
+    whole: Supervision,
+    weights: np.ndarray,
+    chunks: list[Chunk],
+    labels: PdfLabels | None,
+    maker: _ExampleMaker,
 ) -> Iterator[tuple[Chunk, Supervision | None]]:
     """Each chunk, with `weights` applied to its own, and its part of the supervision."""
     splitter = SupervisionSplitter(whole, labels)

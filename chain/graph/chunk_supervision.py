@@ -60,11 +60,17 @@ class PdfLabels(NamedTuple):
     label: np.ndarray
     loop_label: np.ndarray
     is_self_loop: np.ndarray
+    num_pdfs: int
 
     @classmethod
     def of(cls, model: TransitionModel) -> "PdfLabels":
         label = model.pdf.astype(np.int64) + 1
-        return cls(label, label[self_loop_ids(model)[model.tuple_index + 1]], model.is_self_loop.copy())
+        return cls(
+            label,
+            label[self_loop_ids(model)[model.tuple_index + 1]],
+            model.is_self_loop.copy(),
+            model.num_pdfs,
+        )
 
 
 class Unroller:
@@ -89,10 +95,10 @@ class Unroller:
     def num_frames(self, lattice: PhoneLattice) -> int:
         return -(-lattice.num_frames // self._opts.frame_subsampling_factor)
 
-    def unroll(self, lattice: PhoneLattice) -> Graph:
+    def unroll(self, lattice: PhoneLattice, source: str = "the alignment") -> Graph:
         """Empty if there are too many phones for the frames."""
         opts = self._opts
-        hmms = self._expander.expand(lattice.graph, "the alignment")
+        hmms = self._expander.expand(lattice.graph, source)
         allowed = np.zeros((self._phone[-1] + 1, self.num_frames(lattice)), np.bool_)
         window = opts.left_tolerance, opts.right_tolerance, opts.frame_subsampling_factor
         arguments = lattice.graph, lattice.times, window, allowed, self._phone, self._label

@@ -25,17 +25,17 @@ _PASSES = 3
 _PUSH_TOLERANCE, _ROUNDING = 0.01 * fst_ops.DELTA, 10 * fst_ops.DELTA
 
 
-def make_den_fst(tree: Tree, transition_model: TransitionModel, phone_lm: Fst) -> Fst:
-    """An epsilon-free acceptor of pdf + 1, with the busiest states first."""
+def make_den_fst(
+    tree: Tree, transition_model: TransitionModel, phone_lm: Fst, source: str = "the phone LM"
+) -> Fst:
+    """An epsilon-free acceptor of pdf + 1, with the busiest states first. `source` names the LM in errors."""
     labels = phone_lm.arcs["ilabel"]
     if not labels.all() or (labels != phone_lm.arcs["olabel"]).any():
-        raise DataError("the phone LM must be an acceptor without epsilons; make it with chain-est-phone-lm")
-    hmms = HmmExpander(tree, transition_model, transition_scale=1.0).expand(
-        to_graph(phone_lm), "the phone LM"
-    )
+        raise DataError(f"{source}: expected an acceptor without epsilons; make it with chain-est-phone-lm")
+    hmms = HmmExpander(tree, transition_model, transition_scale=1.0).expand(to_graph(phone_lm), source)
     fst = to_fst(to_pdf_labels(hmms, transition_model))
     if not fst.num_arcs:
-        raise DataError("the phone LM accepts no phones; make it with chain-est-phone-lm")
+        raise DataError(f"{source}: accepts no phones; make it with chain-est-phone-lm")
     for _ in range(_PASSES):
         fst = _shrink(fst_ops.reverse(_shrink(fst_ops.reverse(fst))))
     fst = _busiest_first(fst_ops.push_special(fst_ops.remove_epsilons(fst), _PUSH_TOLERANCE))

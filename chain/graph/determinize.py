@@ -138,6 +138,15 @@ def costs_to_end(graph: Graph, costs: np.ndarray, order: np.ndarray, waiting: np
     return size
 
 
+@helper
+def _signature(graph: Graph, state: int, costs: np.ndarray, kept: np.ndarray) -> int:
+    signature = _hash(np.int64(0), min(graph.final[state] - costs[state], 1e9))
+    for index in range(graph.offsets[state], graph.offsets[state + 1]):
+        label, _, weight, target = unpack(graph.arcs[index])
+        signature += _hash(label << 32 | kept[target] + 1, weight + costs[target] - costs[state])
+    return signature
+
+
 @kernel
 def minimize(graph: Graph, out: Graph, work: Workspace) -> int:
     """Merge the states of a result of `determinize` that have the same future, once costs are pushed forward."""
@@ -149,16 +158,14 @@ def minimize(graph: Graph, out: Graph, work: Workspace) -> int:
     for at in range(size):
         state, num_known = order[size - 1 - at], num_keys(ints)
         kept[state] = -1  # which a self-loop sees; then the state that stands for its class
-        signature = _hash(np.int64(0), min(graph.final[state] - costs[state], 1e9))
-        for index in range(graph.offsets[state], graph.offsets[state + 1]):
-            label, _, weight, target = unpack(graph.arcs[index])
-            signature += _hash(label << 32 | kept[target] + 1, weight + costs[target] - costs[state])
-        number = intern(ints, signature)
+        number = intern(ints, _signature(graph, state, costs, kept))
         if number == num_known:
-            first_of_class[number] = state
+            first_of_class[number] = kept[state] = state
+            # A state that has, in place of a self-loop, an arc to this one is also of its class.
+            first_of_class[intern(ints, _signature(graph, state, costs, kept))] = state
         kept[state] = first_of_class[number]
 
-    begin(graph, out, ints)  # nothing else has the start's future, so it stands for itself
+    begin(graph, out, ints)
     state = np.int64(0)
     while state < num_keys(ints):
         old = ints[KEYS, state]

@@ -16,7 +16,6 @@ import numpy as np
 
 from chain.errors import DataError
 from chain.graph.builder import (
-    KEYS,
     SCRATCH,
     Full,
     Graph,
@@ -46,6 +45,7 @@ _MAX_CONTEXT_WIDTH = 3
 # Workspace rows. A state of the context graph is a state of the phone graph, or -1 after its end, the phones
 # before it, and an output label that is still to come. Each of its arcs has a tuple for each HMM state.
 _PHONE_STATE, _HISTORY, _DELAYED_LABEL, _TUPLES = range(SCRATCH, SCRATCH + 4)
+_PLACE, _TUPLE_LEFT = SCRATCH, SCRATCH + 1  # of a state of the result, once the context graph is built
 
 
 class ContextTables(NamedTuple):
@@ -261,11 +261,15 @@ def _descend(context: ContextTables, window: int, pdf_class: int) -> int:
 
 @helper
 def _add_hmms(graph: Graph, hmms: HmmTables, hmm_size: int, out: Graph, ints: np.ndarray) -> int:
-    """Place p is a state of `graph`, or HMM state h of its arc a if p = states + a * hmm_size + h."""
-    begin(graph, out, ints)  # a key is place << 32 | 1 + the tuple just left
-    num_places, state = len(graph.final), np.int64(0)
+    """Place p is a state of `graph`, or HMM state h of its arc a if p = states + a * hmm_size + h.
+
+    Arcs with the same tuples and the same next state share their inner places.
+    """
+    begin(graph, out, ints)
+    num_places = len(graph.final)
+    state = ints[_PLACE, 0] = ints[_TUPLE_LEFT, 0] = np.int64(0)
     while state < num_keys(ints):
-        place, left = ints[KEYS, state] >> 32, ints[KEYS, state] & 0xFFFFFFFF
+        place, left = ints[_PLACE, state], ints[_TUPLE_LEFT, state]  # 1 + the tuple, or 0 at the start
         if place < num_places:
             first, end, hmm_state, final = (
                 graph.offsets[place],
@@ -281,13 +285,20 @@ def _add_hmms(graph: Graph, hmms: HmmTables, hmm_size: int, out: Graph, ints: np
             _, olabel, weight, target = unpack(graph.arcs[index])
             if place >= num_places:
                 olabel, weight = 0, 0.0
-            row = ints[_TUPLES, index * hmm_size + hmm_state]
+            row, inside = ints[_TUPLES, index * hmm_size + hmm_state], target
+            for at in range(index * hmm_size, (index + 1) * hmm_size):
+                inside = mix(inside) + ints[_TUPLES, at]
             for label in range(hmms.first_ids[row], hmms.first_ids[row + 1]):
                 step = hmms.next_state[label]
                 if step >= 0:
-                    arrival = num_places + index * hmm_size + step - 1 if step else target
-                    cost = hmms.exit_costs[left] + weight + hmms.costs[label]
-                    add_arc(out, state, (label, olabel, cost, intern(ints, arrival << 32 | row + 1)))
+                    number = intern(ints, mix(mix(inside) + step) + row if step else target << 32 | row + 1)
+                    ints[_PLACE, number] = num_places + index * hmm_size + step - 1 if step else target
+                    ints[_TUPLE_LEFT, number] = row + 1
+                    add_arc(
+                        out,
+                        state,
+                        (label, olabel, hmms.exit_costs[left] + weight + hmms.costs[label], number),
+                    )
         loop = hmms.self_loops[left]
         if loop:
             add_arc(out, state, (loop, 0, hmms.costs[loop], state))

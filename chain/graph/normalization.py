@@ -12,12 +12,13 @@ import dataclasses
 import numpy as np
 
 from chain.errors import DataError, FormatError
-from chain.graph.acceptors import intersect, remove_epsilons
+from chain.graph.acceptors import intersect, min_path_length, remove_epsilons
 from chain.graph.builder import Graph, build, to_fst, to_graph
 from chain.graph.determinize import determinize, minimize
 from chain.graph.supervision import Supervision
 from chain.graph.transition_model import TransitionModel
-from chain.io.fst import Fst
+from chain.io.files import describe
+from chain.io.fst import Fst, read_fst
 
 _INITIAL_STEPS = 100
 
@@ -56,6 +57,10 @@ class Normalizer:
             np.multiply(costs, scale, out=costs, where=costs < np.inf)
         self.graph = to_graph(Fst(fst.start, fst.offsets, arcs, final))
 
+    @classmethod
+    def read(cls, name: str, scale: float = 1.0) -> "Normalizer":
+        return cls(read_fst(name), scale, describe(name))
+
     def check(self, num_pdfs: int) -> None:
         if self.num_pdfs > num_pdfs:
             raise DataError(
@@ -67,7 +72,7 @@ class Normalizer:
         return build(intersect, graph, self.graph)
 
     def normalize(self, supervision: Supervision) -> Supervision | None:
-        """None if the denominator graph has none of the supervision's paths."""
+        """None if the denominator graph has none of the supervision's paths that fit its frames."""
         self.check(supervision.label_dim)
         if supervision.num_sequences != 1:
             raise DataError(
@@ -80,7 +85,8 @@ class Normalizer:
             graph = build(minimize, build(determinize, self.intersect(to_graph(fst))))
         else:
             raise FormatError(f"{supervision.source}: its states are not in order of time; create it again")
-        if not len(graph.final):
+        needed = min_path_length(to_fst(graph))
+        if needed is None or needed > frames:
             return None
         if supervision.is_end_to_end:
             result = Supervision.per_sequence([to_fst(graph)], [frames], supervision.label_dim)
@@ -94,10 +100,16 @@ class Normalizer:
 def to_pdf_labels(graph: Graph, transition_model: TransitionModel) -> Graph:
     """The acceptor of pdf + 1 for a graph whose input labels are transition-ids."""
     arcs = graph.arcs.copy()
-    if arcs["ilabel"].max(initial=0) > transition_model.num_transition_ids:
-        raise DataError(
-            f"the graph has transition-id {arcs['ilabel'].max()}, but the transition model has only "
-            f"{transition_model.num_transition_ids}; compile the graphs with this model"
-        )
     arcs["ilabel"] = arcs["olabel"] = transition_model.pdf[arcs["ilabel"]] + 1
     return Graph(graph.offsets, arcs, graph.final)
+
+
+def training_graph_to_pdfs(fst: Fst, transition_model: TransitionModel, source: str) -> Graph:
+    """An epsilon-free acceptor of pdf + 1 for a graph from `compile-train-graphs`; `source` names it."""
+    largest = fst.arcs["ilabel"].max(initial=0)
+    if largest > transition_model.num_transition_ids:
+        raise DataError(
+            f"{source}: has transition-id {largest}, but the transition model has only "
+            f"{transition_model.num_transition_ids}; compile the graphs with this model"
+        )
+    return to_pdf_labels(build(remove_epsilons, to_graph(fst)), transition_model)

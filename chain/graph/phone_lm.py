@@ -46,6 +46,9 @@ class PhoneLmOptions:
     no_prune_ngram_order: int = option(3, "Histories of n-grams up to this order are all kept", minimum=1)
 
 
+_DEFAULTS = PhoneLmOptions()
+
+
 def flat_start_phone_sequences(
     lang: Lang, transcripts: Iterable[np.ndarray], seed: int = 0, draws: int = DRAWS
 ) -> Iterator[np.ndarray]:
@@ -72,25 +75,29 @@ def flat_start_phone_sequences(
             yield np.array(phones or silence, np.int32)
 
 
-def estimate_phone_lm(sequences: Iterable[np.ndarray], opts: PhoneLmOptions = PhoneLmOptions()) -> Fst:  # noqa: B008
-    """A deterministic, epsilon-free acceptor of phones, with arcs sorted by label."""
+def estimate_phone_lm(
+    sequences: Iterable[np.ndarray], opts: PhoneLmOptions = _DEFAULTS, source: str = "the phone sequences"
+) -> Fst:
+    """A deterministic, epsilon-free acceptor of phones, with arcs sorted by label. `source` is for errors."""
     if opts.no_prune_ngram_order > opts.ngram_order:
         raise OptionError(
             f"--no-prune-ngram-order={opts.no_prune_ngram_order} is above --ngram-order={opts.ngram_order}; "
             "lower it"
         )
-    ngrams, counts = _count_ngrams(sequences, opts.ngram_order)
+    ngrams, counts = _count_ngrams(_padded_batches(sequences, opts.ngram_order, source), opts.ngram_order)
     if not (ngrams[:, -1] != _EDGE).any():
-        raise DataError("there are no phones to estimate a language model from; check the alignments")
+        raise DataError(
+            f"{source}: there are no phones to estimate a language model from; check the alignments"
+        )
     model = _Model(ngrams, counts, opts.no_prune_ngram_order)
     model.prune(opts.num_extra_lm_states)
     return model.to_fst()
 
 
-def _count_ngrams(sequences: Iterable[np.ndarray], order: int) -> tuple[np.ndarray, np.ndarray]:
+def _count_ngrams(batches: Iterable[np.ndarray], order: int) -> tuple[np.ndarray, np.ndarray]:
     """The distinct n-grams [n, order] in order of first appearance, and their counts."""
     ngrams, counts = np.empty((0, order), np.int32), np.empty(0, np.int64)
-    for phones in _padded_batches(sequences, order):
+    for phones in batches:
         found = np.lib.stride_tricks.sliding_window_view(phones, order)
         found = found[(found[:, -1] != _ABSENT) & (found[:, -2] != _ABSENT)]
         ngrams, counts = np.concatenate([ngrams, found]), np.append(counts, np.ones(len(found), np.int64))
@@ -100,14 +107,16 @@ def _count_ngrams(sequences: Iterable[np.ndarray], order: int) -> tuple[np.ndarr
     return ngrams, counts
 
 
-def _padded_batches(sequences: Iterable[np.ndarray], order: int) -> Iterator[np.ndarray]:
+def _padded_batches(sequences: Iterable[np.ndarray], order: int, source: str) -> Iterator[np.ndarray]:
     """Sequences end to end, each with its edges and enough padding that no n-gram spans two."""
     before, after = np.array([_ABSENT] * (order - 1) + [_EDGE], np.int32), np.array([_EDGE], np.int32)
     pieces: list[np.ndarray] = []
     size = 0
     for number, phones in enumerate(sequences, start=1):
         if len(phones) and not 0 < np.min(phones) <= np.max(phones) <= MAX_PHONE:
-            raise DataError(f"phone sequence {number} has an id outside 1 to {MAX_PHONE}; see ali-to-phones")
+            raise DataError(
+                f"{source}: entry {number} has a phone outside 1 to {MAX_PHONE}; see ali-to-phones"
+            )
         pieces += before, np.asarray(phones, np.int32), after
         size += len(phones) + order
         if size >= _BATCH_PHONES:

@@ -1,0 +1,14 @@
+from chain.cli.command import command
+from chain.cli.example_status import exit_status
+from chain.data.example_options import NormalizeOptions
+
+
+@command(
+    "nnet3-chain-normalize-egs",
+    example="nnet3-chain-normalize-egs normalization.fst ark:raw.cegs ark:cegs.1.ark",
+)
+def main(normalization_fst: str, egs_rspecifier: str, egs_wspecifier: str, *, opts: NormalizeOptions) -> int:
+    """Give examples the costs of the normalization FST. Use it once, and only on those made without that FST."""
+    from chain.data.example_making import normalize_examples  # loads Numba
+
+    return exit_status(lambda: normalize_examples(normalization_fst, egs_rspecifier, egs_wspecifier, opts))
