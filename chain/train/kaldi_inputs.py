@@ -1,5 +1,6 @@
 """What Kaldi's training programs take: a network, a denominator graph and a table of merged examples."""
 
+import os
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -18,7 +19,8 @@ from cudamatrix.device import Device, select_device
 
 Examples = Iterable[tuple[str, ChainExample]]
 
-_READ_AHEAD, _PREPARERS, _PREPARE_AHEAD = 4, 3, 6
+_READ_AHEAD = 4
+_PREPARERS = min(6, os.cpu_count() or 1)  # preparing a minibatch can take several times as long as its step
 
 
 def read_chain_nnet(name: str) -> Nnet:
@@ -72,4 +74,4 @@ def prepare_jobs(splitter: Splitter, examples: Examples) -> Generator[Job, None,
         key, example = entry
         return splitter.prepare(to_minibatch(example, key))
 
-    return prefetch(ordered_map(prepare, examples, _PREPARERS, _PREPARE_AHEAD))
+    return prefetch(ordered_map(prepare, examples, _PREPARERS, 2 * _PREPARERS))
