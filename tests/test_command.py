@@ -51,6 +51,16 @@ def main(calls):
     return tool
 
 
+def test_the_first_argument_may_be_optional(calls):
+    @command("tool", example="tool a")
+    def tool(graph: str | None, folder: Path) -> None:
+        calls.append((graph, folder))
+
+    assert [tool(words) for words in (["a"], ["g", "a"], [], ["g", "a", "b"])] == [0, 0, 1, 1]
+    assert calls == [(None, Path("a")), ("g", Path("a"))]
+    assert tool.usage() == "tool [options] [GRAPH] FOLDER"
+
+
 def test_arguments_and_options_in_kaldis_spellings(main, calls):
     words = [
         "--binary=False",

@@ -5,8 +5,9 @@
         '''The description that --help shows.'''
 
 Positional parameters are the command's arguments: a `Path` is a literal file name and a `str` is passed as
-typed. Each keyword-only parameter is an options class (`chain.options`), with its own defaults if it has a
-default. The exit status is the returned value, 1 for a usage error, and 255, as Kaldi's, for any other.
+typed. A first parameter of type `str | None` with no default may be left out. Each keyword-only parameter is
+an options class (`chain.options`), with its own defaults if it has a default. The exit status is the returned
+value, 1 for a usage error, and 255, as Kaldi's, for any other.
 """
 
 import difflib
@@ -127,7 +128,7 @@ class Command:
             standard = with_options(standard, values)
         self._check_names(values)
         groups = {name: with_options(opts, values) for name, opts in self._groups().items()}
-        if not self._accepts(len(arguments)):
+        if not self._accepts(len(arguments) + self._omits_first(len(arguments))):
             if words:
                 logger.error("%d arguments given; the usage is: %s", len(arguments), self.usage())
             else:
@@ -137,7 +138,8 @@ class Command:
             logger.setLevel(logging.DEBUG)
         if standard.print_args:
             logger.info("chain version %s: %s", __version__, shlex.join([self.name, *words]))
-        return self.function(*self._convert(arguments), **groups) or 0
+        omitted = [None] * self._omits_first(len(arguments))
+        return self.function(*self._convert([*omitted, *arguments]), **groups) or 0
 
     def _arguments(self) -> list[inspect.Parameter]:
         parameters = inspect.signature(self.function).parameters.values()
@@ -158,7 +160,11 @@ class Command:
             return False
         return True
 
-    def _convert(self, arguments: list[str]) -> list[str | Path]:
+    def _omits_first(self, count: int) -> bool:
+        parameters = self._arguments()
+        return count == len(parameters) - 1 and _may_be_left_out(parameters[0])
+
+    def _convert(self, arguments: list[Any]) -> list[str | Path | None]:
         hints = typing.get_type_hints(self.function)
         kinds = [hints[parameter.name] for parameter in self._arguments()]
         kinds += kinds[-1:] * len(arguments)
@@ -193,11 +199,16 @@ def _split_words(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return values, [word for word in spelled if not word.startswith("--")] + words[end + 1 :]
 
 
+def _may_be_left_out(parameter: inspect.Parameter) -> bool:
+    """Whether this is an optional argument before the required ones."""
+    return parameter.default is parameter.empty and parameter.annotation == str | None
+
+
 def _placeholder(parameter: inspect.Parameter) -> str:
     name = parameter.name.upper()
     if parameter.kind == parameter.VAR_POSITIONAL:
         return f"{name}..."
-    return name if parameter.default is parameter.empty else f"[{name}]"
+    return name if parameter.default is parameter.empty and not _may_be_left_out(parameter) else f"[{name}]"
 
 
 def _help_entry(entry: Option) -> str:

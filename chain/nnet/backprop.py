@@ -14,7 +14,7 @@ from chain.nnet.buffers import FLOAT32, Buffer, View, padded
 from chain.nnet.derivs import Derivs
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import Op
-from chain.nnet.ops.activation import Activation, ActivationBackward
+from chain.nnet.ops.activation import Activation, ActivationBackward, ForkedReluBackward
 from chain.nnet.ops.basic import Copies, Copy, Product
 from chain.nnet.ops.combine import Combine
 from chain.nnet.ops.linear import PartialProducts, SplicedProduct
@@ -95,7 +95,16 @@ class _Compiler:
                 derivs.send(op.source, result)
 
     def _activation(self, op: Activation) -> None:
-        deriv, source = self.backward.view(self._derivs.take(op.target), self._dtype, fold=op.fold), op.source
+        terms, source = self._derivs.take(op.target), op.source
+        views = [replace(terms, pieces=(piece,)).as_view() for piece in terms.pieces]
+        if op.relu and len(op.stages) == 1 and len(views) == 2 and views[0] and views[1]:
+            deriv = self._derivs.new(source)
+            self._emit(ForkedReluBackward(deriv, (views[0], views[1]), source))
+            if not op.relu.repair_scale:
+                self._derivs.send(source, deriv)
+                return
+        else:
+            deriv = self.backward.view(terms, self._dtype, fold=op.fold)
         if source.buffer.needs_deriv:
             disposable = source.buffer in self._products and self._readers[source.buffer] == 1
             result = source if disposable else self._derivs.new(source)

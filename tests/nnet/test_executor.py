@@ -10,6 +10,7 @@ from chain.errors import DataError
 from chain.nnet.backprop import compile_backward
 from chain.nnet.compiler import Mode, compile_forward
 from chain.nnet.components.nonlinear import BatchNormComponent
+from chain.nnet.components.simple import NoOpComponent
 from chain.nnet.config import nnet_from_config
 from chain.nnet.controls import Rule
 from chain.nnet.device_nnet import DeviceNnet
@@ -30,6 +31,7 @@ RUNNABLE = (
     EVERY_COMPONENT.replace("add-log-stddev=true", "")
     .replace("input=renorm", "input=Append(renorm, extra)")
     .replace("backprop-scale=0.5", "")
+    .replace("input=runs", "input=Sum(runs, scale)")  # masked zeros would tie in the pooling
 ) + "dim-range-node name=extra input-node=batchnorm dim-offset=3 dim=2\n"
 FORKED = """
 input-node name=input dim=8
@@ -185,17 +187,28 @@ def test_backprop_scale_multiplies_the_gradient_alone(device):
 
 
 def test_bfloat16_follows_float32(gpu):
+    """Rounding that flips a ReLU is not a small error, so the one ReLU here gets an exact input."""
     nnet, rng, times = tdnnf(136, 24, [1, 0, 3], 0.2), np.random.default_rng(0), 3 * np.arange(4)
+    for name in ("f0.relu", "f1.relu", "f2.relu"):
+        nnet.components[name] = NoOpComponent(dim=136)
     inputs, deriv = random_inputs(nnet, times, 24, rng), rng.normal(size=(4, 24, 11)).astype("f4")
-    exact, rounded = (
-        both_passes(nnet, gpu, inputs, times, deriv, precision) for precision in ("fp32", "bf16")
-    )
-    assert np.linalg.norm(rounded[0] - exact[0]) < 0.02 * np.linalg.norm(
-        exact[0]
-    )  # 2**-9 for each of ~20 roundings
+    for array in (inputs["input"].values, *nnet.components["first.affine"].parameters):
+        array[...] = np.round(16 * array) / 16
+    exact, rounded = (both_passes(nnet, gpu, inputs, times, deriv, kind) for kind in ("fp32", "bf16"))
+    tolerance = 0.02  # some forty independent roundings of 2**-9 each
+    assert np.linalg.norm(rounded[0] - exact[0]) < tolerance * np.linalg.norm(exact[0])
     for name, gradient in exact[1].items():
-        # Rounding flips about 1% of the ReLUs, and the error goes with the square root of that.
-        assert np.linalg.norm(rounded[1][name] - gradient) < 0.15 * np.linalg.norm(gradient), name
+        assert np.linalg.norm(rounded[1][name] - gradient) < tolerance * np.linalg.norm(gradient), name
+
+
+def test_a_relu_with_two_readers_takes_the_fused_gradient():
+    network = DeviceNnet(nnet_from_config(FORKED), CPU, "fp32", training=True)
+    sides = Updater(network, max_change=0, has_momentum=False, batchnorm_decay=1).natural_gradient.sides
+    backward = compile_backward(
+        network, compile_forward(network, {"output": np.arange(2)}, 3, TRAINING), sides
+    )
+    kinds = [type(op).__name__ for op in backward.ops]
+    assert (kinds.count("ForkedReluBackward"), kinds.count("ActivationBackward")) == (1, 0)
 
 
 @pytest.mark.parametrize("output", ["output", "output-xent", "conv"])

@@ -5,13 +5,14 @@
 // adds up those of all blocks, in a fixed order, so results repeat and need no launch of their own.
 #include "common.cuh"
 
-#ifndef T
-#define T bf16
+#ifndef ELEMENT
+#define ELEMENT bf16
 #endif
 #ifndef WIDTH
 #define WIDTH 8
 #endif
 
+using T = ELEMENT;
 constexpr int THREADS = 256, TILE = 128, ACROSS = TILE / WIDTH, DOWN = THREADS / ACROSS;
 constexpr int ROWS_PER_BLOCK = 128;  // in the elementwise passes
 constexpr int UNROLL = 4;

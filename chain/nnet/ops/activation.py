@@ -18,6 +18,7 @@ patches.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from chain.nnet.executor import Executor, Launch, Op
 from chain.nnet.expression import Piece
 from chain.nnet.ops import activation_cpu, activation_gpu
 from chain.nnet.ops.activation_operands import NUM_COEFFICIENTS, BatchNorm, Operands, Rectifier
+from cudamatrix.maximum_grad import add_maximum_grad
 
 
 class Mask(NamedTuple):
@@ -112,3 +114,16 @@ class ActivationBackward(Op):
         backend = activation_gpu if executor.device.is_gpu else activation_cpu
         deriv = executor.matrix(self.deriv.folded(self.forward.fold))
         return backend.backward(executor, self.forward.operands(executor, self.target, self.norms), deriv)
+
+
+@dataclass(eq=False)
+class ForkedReluBackward(Op):
+    """target = [source > 0] * (a + b), for a ReLU that stands alone and has two readers."""
+
+    target: View
+    derivs: tuple[View, View]
+    source: View
+
+    def bind(self, executor: Executor) -> Launch:
+        a, b, x, dx = map(executor.array, (*self.derivs, self.source, self.target))
+        return partial(add_maximum_grad, a, b, None, x, slope=0.0, out=dx)
