@@ -8,7 +8,7 @@ import numpy as np
 
 from chain.io.stream import MAX_FIELD_BYTES, Reader, Writer, shown
 
-_SPARE_STATES = 1 << 20  # how many states a text FST may number without mentioning them
+_SPARE_STATES = 1 << 16  # how many states a text FST may number without mentioning them
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
 
 

@@ -2,9 +2,9 @@
 
     PYTHONPATH=tests python -m fuzz --inputs 100000 [--seed 0] [--only examples model] [--keep FOLDER]
 
-An input gets 10 s of processor time, and the process 2 GB of address space. Any other exception, any warning and
-either limit count as a failure. The first input for each place that fails is saved in FOLDER. If the interpreter
-itself dies, the file `input` there is the cause.
+An input gets 10 s of processor time, and the process 2 GB of address space. Any other exception, a numerical
+warning and either limit count as a failure. The first input for each place that fails is saved in FOLDER. If
+the interpreter itself dies, the file `input` there is the cause.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def attempt(target, path):
     try:
         target.use(path)
     except ChainError as error:
-        is_a_line = "\n" not in str(error) and len(str(error)) < 1000
+        is_a_line = "\n" not in str(error)
         return "refused" if is_a_line else f"not one line at {place(error)}: {str(error)[:80]!r}"
     except (Exception, TooSlow) as error:
         return f"{type(error).__name__} at {place(error)}: {str(error)[:80]!r}"

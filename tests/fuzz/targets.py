@@ -1,6 +1,6 @@
 """The parsers under test, each with small valid files to mutate.
 
-A target reads a file and then uses the result as a program would, since a value that is let through can fail later.
+A target reads a file and then uses the result, since a value that is let through can fail later.
 """
 
 import io
@@ -132,7 +132,7 @@ def network_text(parse, *texts):
 
 
 def make_targets(folder):
-    """Name -> target. Scripts refer to a file that is written to `folder`, the working directory of the run."""
+    """Name -> target. Scripts refer to a file written to `folder`, the working directory."""
     matrix = np.arange(27, dtype=np.float32).reshape(9, 3) / 4
     (folder / "m.ark").write_bytes(archive(holders.MATRIX, [matrix]))
     matrices = [matrix[:2], *(CompressedMatrix.compress(matrix, method) for method in (2, 3, 5))]
