@@ -17,11 +17,12 @@ from typing import Protocol
 import numpy as np
 
 from chain.data.minibatch import Minibatch
-from chain.errors import ChainError, DataError
+from chain.errors import ChainError
 from chain.experiment.metrics import MetricsLog, ProgressRecord
 from chain.io.background import ordered_map, prefetch
 from chain.nnet.nnet import Nnet
 from chain.train.checkpoint import Arrays, Checkpoint, DeferredSignals
+from chain.train.failures import check_failures
 from chain.train.memory import Job, Splitter
 from chain.train.progress import progress
 from chain.train.schedule import Schedule
@@ -31,8 +32,6 @@ logger = logging.getLogger(__name__)
 
 _PREPARERS, _AHEAD = 3, 4
 _STATISTICS_STEPS = 50  # minibatches from which the final batchnorm statistics come
-_MAX_FAILURES = 0.2  # share of a round's sequences that may be dropped, or of its steps that may be skipped
-_FEW_FAILURES = 2  # so many are never too many
 
 
 class MinibatchSource(Protocol):
@@ -131,7 +130,8 @@ class TrainingLoop:
 
     def _end_round(self, state: Checkpoint, work: _Work) -> ProgressRecord:
         train = self.trainer.take_totals()
-        self._check_failures(train, work)
+        sequences = work.sequences * train.steps // work.steps  # the round may have begun in an earlier run
+        check_failures(train, train.steps, sequences, self.stage)
         parameters = _parameters(self.trainer.nnet())
         change = {name: _relative_change(state.round_start[name], now) for name, now in parameters.items()}
         state.round_start = parameters
@@ -162,19 +162,6 @@ class TrainingLoop:
         )
         self.metrics.write(record)
         return record
-
-    def _check_failures(self, totals: Totals, work: _Work) -> None:
-        if not (totals.dropped or totals.skipped_steps):
-            return
-        sequences = work.sequences * totals.steps // work.steps  # the round may have begun in an earlier run
-        report = (
-            f"{self.stage}: {totals.skipped_steps} of {totals.steps} steps were skipped (gradient not finite), "
-            f"and {totals.dropped} of {sequences} sequences were dropped (no valid path)"
-        )
-        counts = (totals.skipped_steps, totals.steps), (totals.dropped, sequences)
-        if any(count > max(_FEW_FAILURES, _MAX_FAILURES * total) for count, total in counts):
-            raise DataError(f"{report}; check the data, or lower --initial-learning-rate")
-        logger.warning("%s", report)
 
     def _validate(self) -> Totals:
         with closing(self._jobs(self.source.validation())) as jobs:

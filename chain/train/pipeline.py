@@ -28,6 +28,7 @@ from chain.graph.phone_lattice import PhoneLattice
 from chain.options import format_value, list_options, with_options
 from chain.train import kaldi_folders, settings, stages
 from chain.train.corpus import Corpus, perturbed_data, prepare_corpus, wants_perturbation
+from chain.train.from_egs import train_from_egs
 from chain.train.network import Interface, network_xconfig, new_network, with_learning_rate_factors
 from chain.train.options import TrainOptions
 from chain.train.recipe import Recipe, choose_recipe
@@ -62,8 +63,6 @@ def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptio
         _remove_unfinished_files(exp_dir)
         run = Run(exp_dir, opts, select_device(opts.use_gpu), MetricsLog(exp_dir))
         if opts.egs_dir:
-            from chain.train.from_egs import train_from_egs
-
             train_from_egs(run, opts.egs_dir, data_dir, lang)
         else:
             _train_from_corpus(run, DataDir.read(data_dir), lang)
@@ -156,7 +155,7 @@ def _begin(run: Run, checked: CheckedData, lang: Lang, given: _Given, recipe: Re
         inputs["the network"] = settings.digest(xconfig)
     with_learning_rate_factors(nnet, opts.learning_rate_factors)
     inputs["the lang folder"] = settings.lang_digest(lang)
-    inputs["the front end"] = settings.digest(front_end.mfcc, front_end.cmvn.mode, front_end.ivector_dim)
+    inputs["the front end"] = settings.front_end_digest(front_end)
     is_new = read_settings(run.directory) is None
     settings.record(
         run.directory, settings.option_settings(opts) | inputs, settings.utterance_settings(checked)

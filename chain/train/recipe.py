@@ -65,7 +65,10 @@ def choose_recipe(hours: float, opts: TrainOptions) -> Recipe:
 def flat_start_recipe(hours: float, opts: TrainOptions) -> Recipe:
     """A model that only has to align is small, and its short context keeps phones where they are said."""
     recipe = choose_recipe(hours, TrainOptions(flat_start_epochs=opts.flat_start_epochs))
-    sizes: dict = {name: min(getattr(recipe, name), limit) for name, limit in _FLAT_START_LIMITS.items()}
+    sizes: dict = {
+        name: min(getattr(recipe, name), getattr(opts, name) or limit, limit)
+        for name, limit in _FLAT_START_LIMITS.items()
+    }
     return dataclasses.replace(recipe, **sizes, epochs=recipe.flat_start_epochs)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from chain.data.check import CheckedData
+from chain.data.front_end import FrontEnd
+from chain.data.ivector import IvectorExtractor
 from chain.errors import ChainError
 from chain.experiment.folder import read_settings, write_settings
 from chain.graph.lang import Lang
@@ -56,6 +58,12 @@ def file_digest(paths: Iterable[Path]) -> str:
 def lang_digest(lang: Lang) -> str:
     tables = (sorted(table.items()) for table in (lang.phones, lang.words, lang.pronunciations))
     return digest(*tables, lang.phone_sets, lang.optional_silence, lang.silence_probability, lang.oov)
+
+
+def front_end_digest(front_end: FrontEnd) -> str:
+    extractor = front_end.ivectors
+    models = [extractor.folder / "final.ie"] if isinstance(extractor, IvectorExtractor) else []
+    return digest(front_end.mfcc, front_end.cmvn.mode, front_end.cmvn.opts, file_digest(models))
 
 
 def utterance_settings(checked: CheckedData) -> dict[str, str]:

@@ -20,24 +20,38 @@ UTTERANCE = Utterance("u", "s")
 
 def loop_graph(label, size=2):
     source = np.arange(size)
-    return Fst.from_arcs(source, np.minimum(source + 1, size - 1), label, label, 0.5, [np.inf] * (size - 1) + [1])
+    return Fst.from_arcs(
+        source, np.minimum(source + 1, size - 1), label, label, 0.5, [np.inf] * (size - 1) + [1]
+    )
 
 
 def counting_source(folder, lengths, seed=0):
     """A frame's features are its utterance's number and its own; graph n has label n + 1."""
-    matrices = [np.column_stack([np.full(3 * n, u), np.arange(3 * n)]).astype("f4") for u, n in enumerate(lengths)]
-    FeatureStore.write(folder / "f", [(u, NetworkInput(UTTERANCE, m, m[::10])) for u, m in enumerate(matrices)])
-    ExampleStore.write(folder / "e", [Example(u, 0, n, loop_graph(u + 1, 1 + u % 3)) for u, n in enumerate(lengths)])
+    matrices = [
+        np.column_stack([np.full(3 * n, u), np.arange(3 * n)]).astype("f4") for u, n in enumerate(lengths)
+    ]
+    FeatureStore.write(
+        folder / "f", [(u, NetworkInput(UTTERANCE, m, m[::10])) for u, m in enumerate(matrices)]
+    )
+    ExampleStore.write(
+        folder / "e", [Example(u, 0, n, loop_graph(u + 1, 1 + u % 3)) for u, n in enumerate(lengths)]
+    )
     keys = [f"u{u}" for u in range(len(lengths))]
-    cutter = MinibatchCutter(FeatureStore(folder / "f"), ExampleStore(folder / "e"), keys, len(keys), (4, 2), 3)
+    cutter = MinibatchCutter(
+        FeatureStore(folder / "f"), ExampleStore(folder / "e"), keys, len(keys), (4, 2), 3
+    )
     return CorpusMinibatches(cutter, make_buckets(np.arange(len(keys)), np.array(lengths), 4, 100), [], seed)
 
 
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.integers(1, 5), st.sampled_from([0, 1e-3, 1e4]))
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=6), st.integers(1, 5), st.sampled_from([0, 1e-3, 1e4])
+)
 def test_features_survive_to_one_part_in_65534(tmp_path_factory, lengths, dim, scale):
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("store") / "features"
     inputs = [
-        NetworkInput(UTTERANCE, (scale * rng.normal(size=(n, dim))).astype("f4"), rng.random((-(-n // 7), 3), "f4"), 7)
+        NetworkInput(
+            UTTERANCE, (scale * rng.normal(size=(n, dim))).astype("f4"), rng.random((-(-n // 7), 3), "f4"), 7
+        )
         for n in lengths
     ]
     FeatureStore.write(path, reversed(list(enumerate(inputs))))
@@ -48,9 +62,14 @@ def test_features_survive_to_one_part_in_65534(tmp_path_factory, lengths, dim, s
 
 
 def test_alignments_come_back(tmp_path):
-    alignments = [PhoneAlignment(3, np.array([1, 5]), np.array([2, 7])), PhoneAlignment(1, np.array([4]), np.array([9]))]
+    alignments = [
+        PhoneAlignment(3, np.array([1, 5]), np.array([2, 7])),
+        PhoneAlignment(1, np.array([4]), np.array([9])),
+    ]
     AlignmentStore.write(tmp_path / "a", alignments)
-    found = [(n, phones.tolist(), durations.tolist()) for n, phones, durations in AlignmentStore(tmp_path / "a")]
+    found = [
+        (n, phones.tolist(), durations.tolist()) for n, phones, durations in AlignmentStore(tmp_path / "a")
+    ]
     assert found == [(3, [1, 5], [2, 7]), (1, [4], [9])]
 
 

@@ -21,6 +21,7 @@ OPTIONS = {
     "epochs": 6,
     "flat_start_epochs": 6,
     "minibatch_size": 8,
+    "initial_learning_rate": 0.02,
     "held_out": 2,
 }
 
