@@ -8,7 +8,7 @@ from chain.io.stream import read_object
 
 @command(
     "chain-get-supervision",
-    example="chain-get-supervision --frame-subsampling-factor=3 tree 0.trans_mdl ark:phones.txt ark:supervision.ark",
+    example="chain-get-supervision --frame-subsampling-factor=3 tree 0.trans_mdl ark:phones.txt ark:sup.ark",
 )
 def main(
     tree: str,

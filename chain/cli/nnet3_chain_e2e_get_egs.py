@@ -9,11 +9,11 @@ from chain.data.example_options import ExampleOptions
     "--frame-subsampling-factor=3 normalization.fst scp:feats.scp ark:graphs.fsts 0.trans_mdl ark:cegs.1.ark",
 )
 def main(
-    normalization_fst: str,
+    normalization_fst: str | None,
     features_rspecifier: str,
     graphs_rspecifier: str,
     transition_model: str,
-    egs_wspecifier: str = "",
+    egs_wspecifier: str,
     *,
     opts: ExampleOptions,
 ) -> int:
@@ -25,6 +25,4 @@ def main(
     from chain.data.example_making import write_utterance_examples  # loads Numba
 
     inputs = normalization_fst, features_rspecifier, graphs_rspecifier, transition_model
-    if not egs_wspecifier:
-        return exit_status(lambda: write_utterance_examples(None, *inputs, opts))
     return exit_status(lambda: write_utterance_examples(*inputs, egs_wspecifier, opts))

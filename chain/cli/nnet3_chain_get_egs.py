@@ -9,10 +9,10 @@ from chain.data.example_options import GetEgsOptions
     "--frame-subsampling-factor=3 normalization.fst scp:feats.scp ark:supervision.ark ark:cegs.1.ark",
 )
 def main(
-    normalization_fst: str,
+    normalization_fst: str | None,
     features_rspecifier: str,
     supervision_rspecifier: str,
-    egs_wspecifier: str = "",
+    egs_wspecifier: str,
     *,
     opts: GetEgsOptions,
 ) -> int:
@@ -23,6 +23,4 @@ def main(
     from chain.data.example_making import write_chunk_examples  # loads Numba
 
     tables = features_rspecifier, supervision_rspecifier, egs_wspecifier
-    if not egs_wspecifier:
-        return exit_status(lambda: write_chunk_examples(None, normalization_fst, *tables[:2], opts))
     return exit_status(lambda: write_chunk_examples(normalization_fst, *tables, opts))

@@ -8,7 +8,7 @@ from chain.data.example_options import NormalizeOptions
     example="nnet3-chain-normalize-egs normalization.fst ark:raw.cegs ark:cegs.1.ark",
 )
 def main(normalization_fst: str, egs_rspecifier: str, egs_wspecifier: str, *, opts: NormalizeOptions) -> int:
-    """Give examples the costs of the normalization FST. Use it once, and only on those made without that FST."""
+    """Give the costs of the normalization FST to examples that were made without it."""
     from chain.data.example_making import normalize_examples  # loads Numba
 
     return exit_status(lambda: normalize_examples(normalization_fst, egs_rspecifier, egs_wspecifier, opts))

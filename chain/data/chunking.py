@@ -1,9 +1,9 @@
 """Cutting utterances into chunks of a few widths, by the rules of Kaldi's example programs.
 
-An utterance gets any number of chunks of the first width, and at most two of the others. Each such split has a
-natural duration: its widths, less the overlap asked for. The splits whose duration is nearest to the utterance's
-are equally likely, where a lost frame counts twice as much as a repeated one. Spare frames then become gaps,
-spread evenly, and missing ones become overlaps, in proportion to the narrower neighbour.
+An utterance gets any number of chunks of the first width, and at most two of the others. Each such split has
+a natural duration: its widths, less the overlap asked for. The splits whose duration is nearest to the
+utterance's are equally likely, where a lost frame counts twice as much as a repeated one. Spare frames then
+become gaps, spread evenly, and missing ones become overlaps, in proportion to the narrower neighbour.
 """
 
 import itertools
@@ -50,7 +50,7 @@ class ChunkOptions:
         words, factor = self.num_frames.split(","), self.frame_subsampling_factor
         if not all(word.isdecimal() and len(word) < 10 and 0 < int(word) <= _MAX_FRAMES for word in words):
             raise OptionError(
-                f"--num-frames={self.num_frames}: expected -1, or widths from 1 to {_MAX_FRAMES} such as 150,110"
+                f"--num-frames={self.num_frames}: expected -1, or widths up to {_MAX_FRAMES} such as 150,110"
             )
         return [-(-int(word) // factor) * factor for word in words]
 
@@ -82,8 +82,9 @@ class UtteranceSplitter:
             self._stride = self._widths[0] - opts.num_frames_overlap
             if len(self._widths) > _MAX_WIDTHS or self._stride * _MAX_WIDTH_RATIO < max(self._widths):
                 raise OptionError(
-                    f"--num-frames={opts.num_frames} --num-frames-overlap={opts.num_frames_overlap}: give at most "
-                    f"{_MAX_WIDTHS} widths, of which the first, less the overlap, is at least 1% of the widest"
+                    f"--num-frames={opts.num_frames} --num-frames-overlap={opts.num_frames_overlap}: give "
+                    f"at most {_MAX_WIDTHS} widths, of which the first, less the overlap, is at least 1% of "
+                    "the widest"
                 )
             self._longest = (
                 2 * max(self._widths) + self._widths[0]
@@ -123,7 +124,8 @@ class UtteranceSplitter:
     def report(self) -> None:
         num_chunks, in_chunks = self._counts.total(), sum(self._counts.elements())
         logger.info(
-            "Split %d utts, with total length %d frames (%g hours assuming 100 frames per second) into %d chunks.",
+            "Split %d utts, with total length %d frames (%g hours assuming 100 frames per second) "
+            "into %d chunks.",
             *(self._num_utterances, self._num_frames, self._num_frames / _FRAMES_PER_HOUR, num_chunks),
         )
         if not num_chunks:

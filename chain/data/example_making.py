@@ -92,7 +92,7 @@ def write_utterance_examples(
     wspecifier: str,
     opts: ExampleOptions,
 ) -> None:
-    """One flat-start example for each training graph. An utterance near a listed length is given that length."""
+    """One flat-start example for each training graph. An utterance near a listed length gets that length."""
     lengths, factor = opts.chunks.widths(), opts.chunks.frame_subsampling_factor
     context = opts.chunks.context(is_first=True, is_last=True)
     normalizer = _read_normalizer(normalization_fst, NormalizeOptions())
@@ -120,7 +120,7 @@ def write_utterance_examples(
             num_unlisted += length not in lengths
         tally.finish(graphs_rspecifier)
     logger.info(
-        "Wrote %d examples; %d were cut or padded to a length in --num-frames, and %d have an unlisted length",
+        "Wrote %d examples; %d were cut or padded to a length in --num-frames, and %d have another length",
         *(tally.num_done, num_changed, num_unlisted),
     )
 
@@ -257,7 +257,7 @@ def _listed_length(length: int, listed: list[int]) -> int:
 
 
 def _with_a_path(supervision: Supervision, normalizer: Normalizer | None) -> Supervision:
-    """A whole utterance's supervision, normalised if there is a normalizer. Raises `Skip` if it has no path."""
+    """An utterance's supervision, normalised if there is a normalizer. Raises `Skip` if it has no path."""
     needed, num_frames = min_path_length(supervision.e2e_fsts[0]), supervision.frames_per_sequence
     if needed is None:
         raise Skip("an empty training graph")

@@ -1,4 +1,4 @@
-"""Operations (see `chain.graph.builder`) on weighted acceptors. Weights are tropical, and label 0 is epsilon."""
+"""Operations (see `chain.graph.builder`) on acceptors with tropical weights. Label 0 is epsilon."""
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def _min_path_length(graph: Graph, depth: np.ndarray, queue: np.ndarray) -> int:
 
 @helper
 def add_member(work: Workspace, size: int, state: int, cost: float) -> tuple[int, bool]:
-    """Put a state in the set of `size` members, or lower its cost there: the new size, and whether it lowered."""
+    """Add a state to the set of `size` members, or lower its cost: the new size, and whether it lowered."""
     ints, costs = work
     at = ints[_POSITION, state]
     if not (0 <= at < size and ints[MEMBERS, at] == state):
@@ -65,7 +65,7 @@ def add_member(work: Workspace, size: int, state: int, cost: float) -> tuple[int
 
 @helper
 def follow_epsilons(graph: Graph, work: Workspace, size: int) -> int:
-    """Add to the set every state that epsilons lead to, at its least cost (Bellman-Ford). Returns its size."""
+    """Add each state that epsilons lead to, at its least cost (Bellman-Ford). Returns the set's size."""
     for _pass in range(len(graph.final)):
         at, changed = 0, False
         while at < size:

@@ -40,7 +40,7 @@ class Full(Exception):
 
 
 class Graph(NamedTuple):
-    """The arrays of an `Fst` that starts at state 0, with the exact types that the kernels are compiled for."""
+    """The arrays of an `Fst` that starts at state 0, with the types that the kernels are compiled for."""
 
     offsets: np.ndarray
     arcs: np.ndarray

@@ -81,8 +81,9 @@ class Unroller:
     ) -> None:
         if opts.left_tolerance + opts.right_tolerance + 1 < opts.frame_subsampling_factor:
             raise OptionError(
-                f"with tolerances of {opts.left_tolerance} and {opts.right_tolerance} frames, a phone can fall "
-                f"between output frames that are {opts.frame_subsampling_factor} apart; raise the tolerances"
+                f"with tolerances of {opts.left_tolerance} and {opts.right_tolerance} frames, a phone "
+                f"can fall between output frames that are {opts.frame_subsampling_factor} apart; "
+                "raise the tolerances"
             )
         self._opts = opts
         self._expander = HmmExpander(tree, transition_model, transition_scale=0.0)
@@ -125,7 +126,7 @@ class ChunkCompiler:
     def chunks(self, lattice: PhoneLattice, starts: Sequence[int], widths: Sequence[int]) -> list[Fst | None]:
         """The numerators of chunks given in output frames: epsilon-free, normalised, with labels pdf + 1.
 
-        None stands for a chunk with no path: it has too many phones, or only sequences that the phone LM lacks.
+        None stands for a chunk with no path: it has too many phones, or none that the phone LM allows.
         """
         num_frames = self._unroller.num_frames(lattice)
         spans = np.array([starts, widths], np.int64).cumsum(axis=0)
@@ -223,7 +224,7 @@ def _unroll(
     out: Graph,
     work: Workspace,
 ) -> int:
-    """window: left and right tolerance, and subsampling factor. allowed: all False [phones, output frames]."""
+    """window: left and right tolerance, and subsampling factor. allowed: False [phones, output frames]."""
     left, right, factor = window
     num_frames = allowed.shape[1]
     for state in range(len(times)):

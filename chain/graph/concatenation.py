@@ -1,9 +1,9 @@
 """Constrained numerators end to end: the graph of a merged example, state for state as Kaldi numbers it.
 
-Kaldi joins the graphs with epsilons, removes those, and sorts the states breadth first. So each final state of
-one graph takes over the first arcs of the next, whose start state goes; and since OpenFst's epsilon removal
-reverses the arcs of every state, the search sees them last to first. Here all the graphs are searched together,
-one frame at a time.
+Kaldi joins the graphs with epsilons, removes those, and sorts the states breadth first. So each final state
+of one graph takes over the first arcs of the next, whose start state goes; and since OpenFst's epsilon
+removal reverses the arcs of every state, the search sees them last to first. Here all the graphs are searched
+together, one frame at a time.
 """
 
 import numpy as np

@@ -1,9 +1,9 @@
 """The denominator graph and the normalization FST, from a phone language model.
 
-The phone LM is expanded into HMMs with their transition probabilities. Training time is proportional to the size
-of the result, so it is shrunk as in the LF-MMI paper (Povey et al., 2016): push the weights, round them, and
-merge equal states, alternately on the reversed and the plain graph, three times over. The rounding is Kaldi's,
-so the two give the same probabilities.
+The phone LM is expanded into HMMs with their transition probabilities. Training time is proportional to the
+size of the result, so it is shrunk as in the LF-MMI paper (Povey et al., 2016): push the weights, round them,
+and merge equal states, alternately on the reversed and the plain graph, three times over. The rounding is
+Kaldi's, so the two give the same probabilities.
 """
 
 import logging

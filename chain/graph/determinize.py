@@ -1,4 +1,4 @@
-"""Determinization and minimization of numerators (operations of `chain.graph.builder`), with tropical weights.
+"""Determinization and minimization of numerators, as operations of `chain.graph.builder`.
 
 After determinization each label sequence has one path, with the least cost that it had before. That is what
 keeps the numerator from counting a sequence twice. Minimization then only saves space.
@@ -94,7 +94,7 @@ def _store(work: Workspace, subset: int, size: int, weight: float) -> None:
 
 @helper
 def _step(graph: Graph, work: Workspace, subset: int, previous: int) -> tuple[int, int]:
-    """Follow the least label above `previous` out of a subset: that label, and the number of members reached."""
+    """Follow the least label above `previous` out of a subset: that label, and how many states it reaches."""
     least, size = np.int64(_NO_LABEL), np.int64(0)
     for at in range(work.ints[_BOUNDS, subset], work.ints[_BOUNDS, subset + 1]):
         state, cost = work.ints[_POOL, at], work.costs[_POOL_COSTS, at]
@@ -112,7 +112,7 @@ def costs_to_end(graph: Graph, costs: np.ndarray, order: np.ndarray, waiting: np
     """Fill `order` with the states in topological order, self-loops aside, and `costs` with their least costs
     of finishing. All arrays are [states].
 
-    Returns how many are in order, which is not all if there is any other cycle, or a state that is not reached.
+    Returns how many are in order, which is not all if there is another cycle or an unreachable state.
     """
     for state in range(len(graph.final)):
         waiting[state] = order[state] = 0
@@ -149,7 +149,7 @@ def _signature(graph: Graph, state: int, costs: np.ndarray, kept: np.ndarray) ->
 
 @kernel
 def minimize(graph: Graph, out: Graph, work: Workspace) -> int:
-    """Merge the states of a result of `determinize` that have the same future, once costs are pushed forward."""
+    """Push the costs of a result of `determinize` forward, and merge the states that have the same future."""
     ints, costs = work.ints, work.costs[0]
     order, kept, first_of_class = ints[SCRATCH], ints[SCRATCH + 1], ints[SCRATCH + 2]
     begin(graph, out, ints)

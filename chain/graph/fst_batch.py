@@ -66,7 +66,7 @@ class FstBatch(Sequence[Fst]):
 
     @classmethod
     def from_compact(cls, files: Sequence[bytes], name: str) -> FstBatch:
-        """Parse the results of `read_compact_bytes` all at once. `name` says where they are from, for errors."""
+        """Parse the results of `read_compact_bytes` all at once. `name` stands for them in errors."""
         headers = [_START_AND_STATES.unpack_from(file, COMPACT_HEADER_BYTES - 24) for file in files]
         if any(start != 0 or size == 0 for start, size in headers):
             return cls.from_fsts([Fst.read(Reader.from_bytes(file, name)) for file in files])

@@ -74,7 +74,7 @@ class HmmExpander:
     def __init__(self, tree: Tree, transition_model: TransitionModel, transition_scale: float) -> None:
         if tree.num_pdfs != transition_model.num_pdfs:
             raise DataError(
-                f"the tree has {tree.num_pdfs} pdfs but the transition model has {transition_model.num_pdfs}; "
+                f"the tree has {tree.num_pdfs} pdfs and the transition model {transition_model.num_pdfs}; "
                 "take both from one system"
             )
         self._context = _context_tables(tree, transition_model)
@@ -86,8 +86,8 @@ class HmmExpander:
         known = self._known.take(phones.arcs["ilabel"], mode="clip")
         if not known.all():
             raise DataError(
-                f"{source} has phone {phones.arcs['ilabel'][known.argmin()]}, which the transition model lacks; "
-                "use the phones.txt that the model was made with"
+                f"{source} has phone {phones.arcs['ilabel'][known.argmin()]}, which the transition "
+                "model lacks; use the phones.txt that the model was made with"
             )
         tables = self._context, self._hmms
         return with_room(
@@ -185,7 +185,7 @@ def _add_windows(
     out: Graph,
     ints: np.ndarray,
 ) -> None:
-    """Give `state` an arc for each way to go on from an arrival: history, delayed label, cost, phone state."""
+    """Give `state` an arc for each way on from an arrival: history, delayed label, cost, phone state."""
     history, delayed, cost, source = arrival
     history_mask, end = (1 << _PHONE_BITS * (context.width - 1)) - 1, phones.offsets[source + 1]
     hmm_size = context.pdf_classes.shape[1]
@@ -222,7 +222,7 @@ def _recall(context: ContextTables, window: int, hmm_state: int) -> int:
 
 @helper
 def _look_up(context: ContextTables, window: int, hmm_state: int) -> int:
-    """The transition model's tuple for an HMM state of a window's central phone; 0 if it has no such state."""
+    """The transition model's tuple for an HMM state of a window's central phone; 0 for no such state."""
     tuples, phone = context.tuples, window >> _PHONE_BITS * context.delay & _PHONE_MASK
     if context.pdf_classes[phone, hmm_state, 0] == NO_PDF:
         return 0

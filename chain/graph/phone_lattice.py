@@ -71,8 +71,8 @@ class PhoneLattice:
         ids, model = lattice.strings, transition_model
         if not 0 < ids.min(initial=1) <= ids.max(initial=1) <= model.num_transition_ids:
             raise DataError(
-                f"the lattice has transition-ids up to {ids.max()}, but its model has {model.num_transition_ids}; "
-                "use the final.mdl that made the lattices"
+                f"the lattice has transition-ids up to {ids.max()}, but its model has "
+                f"{model.num_transition_ids}; use the final.mdl that made the lattices"
             )
         positions = np.flatnonzero((model.hmm_state[ids] == 0) & ~model.is_self_loop[ids])
         starts, start_times, num_frames = _phone_starts(lattice, positions)

@@ -1,13 +1,13 @@
 """The phone language model of the denominator graph, by Kaldi's method.
 
-The model is an unsmoothed n-gram, so an unseen phone costs no arc. Every history starts as a state of its own.
-States are then merged into their back-off history (the same without its oldest phone), in the order that
+The model is an unsmoothed n-gram, so an unseen phone costs no arc. Every history starts as a state of its
+own. States are then merged into their back-off history (the same without its oldest phone), in the order that
 loses the least likelihood of the training data, until those left are the histories of `no_prune_ngram_order`
 and `num_extra_lm_states` more. A merged state is gone: there are no back-off arcs.
 
-With counts c and their total C, a state's log-likelihood is sum(c log c) - C log C. Keeping that sum makes the
-loss of a merge cost time in the size of the smaller state alone. Kaldi ranks losses in single precision and
-ties by state number; doing the same gives its model exactly.
+With counts c and their total C, a state's log-likelihood is sum(c log c) - C log C. Keeping that sum makes
+the loss of a merge cost time in the size of the smaller state alone. Kaldi ranks losses in single precision
+and ties by state number; doing the same gives its model exactly.
 """
 
 from __future__ import annotations
@@ -204,7 +204,8 @@ class _Model:
         for stage in range(1, _STAGES + 1):
             self._merge_down_to(initial - (initial - target) * stage // _STAGES)
         logger.info(
-            "In LM [hard] backoff, target num states was %d + --num-extra-lm-states=%d = %d, pruned from %d to %d",
+            "In LM [hard] backoff, target num states was %d + --num-extra-lm-states=%d = %d, "
+            "pruned from %d to %d",
             *(num_basic, num_extra_states, target, initial, self.num_active),
         )
 

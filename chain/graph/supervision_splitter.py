@@ -1,4 +1,4 @@
-"""Chunks of a whole-utterance supervision that was read from a file (steps 2 and 3 of `chunk_supervision`)."""
+"""Chunks of a whole utterance's supervision from a file: steps 2 and 3 of `chunk_supervision`."""
 
 import dataclasses
 
@@ -22,8 +22,9 @@ class SupervisionSplitter:
             )
         if labels is not None and supervision.label_dim != len(labels.label) - 1:
             raise DataError(
-                f"{name}: has {supervision.label_dim} labels, but the transition model has {len(labels.label) - 1} "
-                "transition-ids; run chain-get-supervision with this model and --convert-to-pdfs=false"
+                f"{name}: has {supervision.label_dim} labels, but the transition model has "
+                f"{len(labels.label) - 1} transition-ids; run chain-get-supervision with this model "
+                "and --convert-to-pdfs=false"
             )
         self._supervision, self._labels, self._graph = supervision, labels, to_graph(supervision.fst)
         self._starts = frame_starts(self._graph)

@@ -160,8 +160,9 @@ def test_flat_start_numerators_are_kaldis(kaldi, here):
 
 def test_lengths_near_a_listed_one_are_adjusted_as_kaldi_does(kaldi, here):
     line = (
-        f"nnet3-chain-e2e-get-egs {CONTEXT} --num-frames=78,114,135,174 --left-context-initial=2 --compress=false "
-        "e2e/normalization.fst ark:e2e/feats.ark ark:e2e/train_graphs.ark e2e/0.trans_mdl ark:"
+        f"nnet3-chain-e2e-get-egs {CONTEXT} --num-frames=78,114,135,174 --left-context-initial=2 "
+        "--compress=false e2e/normalization.fst "
+        "ark:e2e/feats.ark ark:e2e/train_graphs.ark e2e/0.trans_mdl ark:"
     )
     kaldi(line + "kaldi")
     assert ours(line + "ours") == 0
@@ -227,7 +228,7 @@ def test_every_length_is_split_into_widths_that_kaldi_may_choose(kaldi, syntheti
     write_table("ali", INT_PAIR_VECTOR, {key: np.array([[1, length]]) for key, length in lengths.items()})
     write_table("feats", MATRIX, {key: np.zeros((length, 1)) for key, length in lengths.items()})
     kaldi(f"{GET_SUPERVISION} tree mdl ark:ali ark:sup")
-    flags = f"--frame-subsampling-factor=3 --num-frames=150,110,100 --num-frames-overlap={overlap} --long-key=true"
+    flags = f"{CONTEXT} --num-frames=150,110,100 --num-frames-overlap={overlap} --long-key=true"
     found = []
     for run in (kaldi, ours):
         run(f"nnet3-chain-get-egs {flags} --compress=false ark:feats ark:sup ark:out")
@@ -251,7 +252,8 @@ def test_any_context_and_topology_gives_kaldis_numerators(kaldi, synthetic, widt
     words = lang.word_ids(["to", "a", "at", "to"])
     write_table("text", INT_VECTOR, {"u": words})
     kaldi(
-        "compile-train-graphs --transition-scale=0 --self-loop-scale=0 tree mdl lang/L.fst ark:text ark:graphs"
+        "compile-train-graphs --transition-scale=0 --self-loop-scale=0 "
+        "tree mdl lang/L.fst ark:text ark:graphs"
     )
     ((_, graph),) = read_table("ark:graphs", FST)
     expected = to_fst(training_graph_to_pdfs(graph, model, "graphs"))
@@ -260,7 +262,8 @@ def test_any_context_and_topology_gives_kaldis_numerators(kaldi, synthetic, widt
     for name, run in (("kaldi", kaldi), ("ours", ours)):
         run(f"{GET_SUPERVISION} --convert-to-pdfs=false tree mdl ark:ali ark:{name}.sup")
         run(
-            f"nnet3-chain-get-egs {CONTEXT} --num-frames=30 --transition-model=mdl ark:feats ark:{name}.sup ark:{name}"
+            f"nnet3-chain-get-egs {CONTEXT} --num-frames=30 --transition-model=mdl "
+            f"ark:feats ark:{name}.sup ark:{name}"
         )
     actual, expected = examples("ours"), examples("kaldi")
     assert list(actual) == list(expected) and len(expected) == 12
@@ -286,7 +289,8 @@ def test_kaldi_computes_the_same_objective_from_our_graphs_and_examples(kaldi, h
         else:
             to_pdfs = kind == "constrained"
             run(
-                f"{GET_SUPERVISION} --lattice-input --convert-to-pdfs={to_pdfs} {system} ark:lattice/phone_lat.ark ark:sup"
+                f"{GET_SUPERVISION} --lattice-input --convert-to-pdfs={to_pdfs} {system} "
+                "ark:lattice/phone_lat.ark ark:sup"
             )
             flags = "--num-frames=60 --num-frames-overlap=45" + " --transition-model=lattice/0.trans_mdl" * (
                 not to_pdfs
@@ -300,7 +304,8 @@ def test_kaldi_computes_the_same_objective_from_our_graphs_and_examples(kaldi, h
 
 def test_ivectors_come_from_the_chunks_start_on_and_a_seed_fixes_them(synthetic):
     write_table("ivectors", MATRIX, {f"u{n}": np.arange(9.0)[:, None] for n in range(4)})
-    line = f"nnet3-chain-get-egs {CONTEXT} --num-frames=30 --online-ivectors=ark:ivectors --online-ivector-period=10"
+    line = f"nnet3-chain-get-egs {CONTEXT} --num-frames=30 --online-ivectors=ark:ivectors"
+    line += " --online-ivector-period=10"
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         assert ours(f"{line} --compress=false --srand={seed} norm ark:feats ark:sup ark:{name}") == 0
     assert (synthetic / "a").read_bytes() == (synthetic / "b").read_bytes() != (synthetic / "c").read_bytes()
@@ -361,7 +366,8 @@ def test_flat_start_takes_any_length_and_skips_what_is_too_short(here, caplog):
     short, odd, *_ = features
     features[short], features[odd] = features[short][:5], np.tile(features[odd], (5, 1))[:401]
     write_table("cut", MATRIX, features)
-    line = f"nnet3-chain-e2e-get-egs {CONTEXT} --num-frames=81,111,138,171 ark:cut ark:e2e/train_graphs.ark e2e/0.trans_mdl"
+    line = f"nnet3-chain-e2e-get-egs {CONTEXT} --num-frames=81,111,138,171"
+    line += " ark:cut ark:e2e/train_graphs.ark e2e/0.trans_mdl"
     assert ours(f"{line} ark:out") == 0
     found = examples("out")
     assert (len(found), found[odd].supervision.frames_per_sequence) == (31, 134)
@@ -421,7 +427,7 @@ def test_the_programs_stream_through_pipes(synthetic, command_env):
 
 def test_the_example_programs_start_without_heavy_imports(command_env):
     code = (
-        "import sys; from chain.cli import nnet3_chain_get_egs, nnet3_chain_e2e_get_egs, nnet3_chain_normalize_egs;"
-        "sys.exit(bool({'numba', 'kaldifst', 'cupy'} & set(sys.modules)))"
+        "from chain.cli import nnet3_chain_get_egs, nnet3_chain_e2e_get_egs, nnet3_chain_normalize_egs;"
+        "import sys; sys.exit(bool({'numba', 'kaldifst', 'cupy'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], env=command_env, check=True)

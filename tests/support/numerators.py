@@ -59,7 +59,7 @@ def acceptor(arcs, final):
 
 
 def paths(fst, max_length):
-    """For each sequence of up to `max_length` input labels, the costs of its paths. Epsilons must not loop."""
+    """For each sequence of up to `max_length` labels, the costs of its paths. Epsilons must not loop."""
     found, stack = defaultdict(list), [(fst.start, (), 0.0)] if fst.num_states else []
     while stack:
         state, labels, cost = stack.pop()
