@@ -4,7 +4,9 @@ import dataclasses
 import logging
 import os
 import random
+import sys
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,14 +14,15 @@ from urllib.parse import parse_qs
 
 import numpy as np
 
-from chain.data.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
+from chain.data.example import ChainExample, ExampleInput, ExampleOutput
 from chain.data.example_indexes import Indexes
 from chain.data.example_merging import MinibatchRules, group_examples, merge_examples, require_single_sequence
 from chain.data.example_packed import PackedExample, packed_example_holder, read_packed_examples
 from chain.errors import DataError
-from chain.io.background import ordered_map
+from chain.io.forked import ForkedPool
 from chain.io.holders import FLOAT, TOKEN
-from chain.io.table import RandomAccessTable, TableWriter
+from chain.io.stream import Reader, Writer, to_bytes
+from chain.io.table import Holder, RandomAccessTable, TableWriter
 from chain.options import option
 
 logger = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ logger = logging.getLogger(__name__)
 Entry = tuple[str, PackedExample]
 
 _MAX_SHIFT = 1 << 20
-_MERGERS = min(4, os.cpu_count() or 1)  # most of merging is decompression, which leaves the interpreter free
+_MAX_MERGERS = 4  # about what one process can keep supplied
 
 
 class NoExamplesError(DataError):
@@ -110,18 +113,31 @@ def shuffle_examples(rspecifier: str, wspecifier: str, opts: ShuffleOptions) -> 
 
 
 def merge_example_table(rspecifier: str, wspecifier: str, opts: MergeOptions) -> None:
-    def merge(members: list[Entry]) -> ChainExample:
-        return merge_examples(
-            [example.unpack(f"{rspecifier}: key {key}") for key, example in members], opts.compress
-        )
-
+    """This process sorts examples into minibatches. Given enough cores, others merge them."""
     rules, entries, count = MinibatchRules.parse(opts.minibatch_size), _read_some(rspecifier), 0
     if opts.multilingual_eg:
         entries = ((key, _with_language(key, example)) for key, example in entries)
-    with TableWriter(wspecifier, CHAIN_EXAMPLE) as writer:
-        for merged in ordered_map(merge, group_examples(entries, rules), _MERGERS, 2 * _MERGERS):
-            query = f"?lang={merged.outputs[0].name.partition('-')[2]}" if opts.multilingual_eg else ""
-            writer.write(f"merged-{count}-{merged.supervision.num_sequences}{query}", merged)
+    holder = packed_example_holder()
+    key_endings: deque[str] = deque()
+
+    def jobs() -> Iterator[bytes]:
+        for members in group_examples(entries, rules):
+            language = members[0][1].form.example.outputs[0].name.partition("-")[2]
+            key_endings.append(
+                f"{len(members)}?lang={language}" if opts.multilingual_eg else str(len(members))
+            )
+            yield b"".join([part for key, example in members for part in (f"{key} ".encode(), example.data)])
+
+    def merge(job: bytes) -> bytes:
+        reader, examples = Reader.from_bytes(job, rspecifier), []
+        while key := reader.key():
+            reader.binary = True
+            examples.append(holder.read(reader).unpack(f"{rspecifier}: key {key}"))
+        return to_bytes(merge_examples(examples, opts.compress).write)
+
+    with ForkedPool(merge, _num_mergers()) as pool, TableWriter(wspecifier, _EXAMPLE_BYTES) as writer:
+        for data in pool.map(jobs()):
+            writer.write(f"merged-{count}-{key_endings.popleft()}", data)
             count += 1
         if not count:
             raise NoExamplesError(
@@ -143,6 +159,22 @@ def subset_examples(rspecifier: str, wspecifier: str, opts: SubsetOptions) -> No
         for key, example in chosen:
             writer.write(key, example)
     logger.info("Selected a subset of %d out of %d nnet3+chain training examples", len(chosen), read)
+
+
+def _num_mergers() -> int:
+    """None on a small machine, where passing minibatches between processes would only add work."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    return min(cores - 2, _MAX_MERGERS) if cores >= 4 else 0
+
+
+def _write_example_bytes(data: bytes, writer: Writer) -> None:
+    if writer.binary:
+        writer.raw(data)
+    else:
+        ChainExample.read(Reader.from_bytes(data, "a merged example")).write(writer)
+
+
+_EXAMPLE_BYTES = Holder(lambda reader: to_bytes(ChainExample.read(reader).write), _write_example_bytes)
 
 
 def _read_some(rspecifier: str) -> Iterator[Entry]:

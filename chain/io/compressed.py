@@ -30,7 +30,7 @@ _COLUMNS_AT_ONCE = 160
 # [piece, code]: 1 where the code lies in the piece, and how far along it lies.
 _STEPS = (np.searchsorted([64, 192], np.arange(256)) == np.arange(3)[:, None]).astype(np.float32)
 _RAMPS = (_STEPS * (np.arange(256) - _KNOT_CODES[:3, None]) / [[64], [128], [1]]).astype(np.float32)
-_CODE_TYPES = {"CM2": np.dtype("<u2"), "CM3": np.dtype("u1")}
+_CODE_TYPES: dict[str, np.dtype] = {"CM2": np.dtype("<u2"), "CM3": np.dtype("u1")}
 
 
 class CompressionMethod(IntEnum):
@@ -148,7 +148,7 @@ def _quantize(values: np.ndarray, minimum: np.float32, span: np.float32, dtype: 
 def _encode_columns(columns: np.ndarray, minimum: np.float32, span: np.float32) -> bytes:
     cols, rows = columns.shape
     ranks = [0, rows // 4, 3 * (rows // 4), rows - 1] if rows >= 5 else list(range(rows))
-    knot_codes = np.zeros((cols, 4), np.int32)
+    knot_codes: np.ndarray = np.zeros((cols, 4), np.int32)
     knot_codes[:, : len(ranks)] = _quantize(np.sort(columns)[:, ranks], minimum, span, _CODE_TYPES["CM2"])
     # Knots rise strictly, and each leaves room for those above it.
     order = np.arange(4)

@@ -56,7 +56,7 @@ def open_input(name: Name) -> AbstractContextManager[BinaryIO]:
     if location := locate(name):
         return _open_file(*location)
     if name in ("-", ""):
-        _enlarge_pipe(0)
+        enlarge_pipe(0)
         return open(0, "rb", closefd=False)
     return _read_pipe(str(name).rstrip()[:-1].strip())
 
@@ -68,7 +68,7 @@ def open_output(name: Name) -> AbstractContextManager[BinaryIO]:
         return _write_directly(path, str(name)) if _is_stream(path) else _write_atomically(path)
     if name in ("-", ""):
         sys.stdout.flush()
-        _enlarge_pipe(1)
+        enlarge_pipe(1)
         return _write_directly(1, "standard output")
     return _write_pipe(str(name).lstrip()[1:].strip())
 
@@ -154,7 +154,7 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _enlarge_pipe(descriptor: int) -> None:
+def enlarge_pipe(descriptor: int) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # not a pipe, or past the user's quota
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
@@ -241,7 +241,7 @@ def _abandon(process: subprocess.Popen[bytes]) -> int:
 def _read_pipe(command: str) -> Iterator[BinaryIO]:
     process = _start(command, stdout=subprocess.PIPE)
     pipe: Any = process.stdout
-    _enlarge_pipe(pipe.fileno())
+    enlarge_pipe(pipe.fileno())
     try:
         yield pipe
         while pipe.read(_BUFFER_BYTES):  # only a command that has finished can say whether it worked
@@ -262,7 +262,7 @@ def _read_pipe(command: str) -> Iterator[BinaryIO]:
 def _write_pipe(command: str) -> Iterator[BinaryIO]:
     process = _start(command, stdin=subprocess.PIPE)
     pipe: Any = process.stdin
-    _enlarge_pipe(pipe.fileno())
+    enlarge_pipe(pipe.fileno())
     try:
         with pipe, _write_directly(pipe.fileno(), f"| {command}") as file:
             yield file

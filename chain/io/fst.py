@@ -20,10 +20,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from chain.io.byte_reader import shown
 from chain.io.files import Name, open_output
 from chain.io.fst_properties import EXPANDED, MUTABLE, acceptor_properties
 from chain.io.fst_text import TextLines, number_text, read_text_lines, write_text_lines
-from chain.io.stream import MAX_DIMENSION, Reader, Writer, read_object, shown
+from chain.io.stream import MAX_DIMENSION, Reader, Writer, read_object
 
 ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])
 COMPACT_ELEMENT = np.dtype([("label", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])

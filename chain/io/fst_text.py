@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.io.stream import MAX_FIELD_BYTES, Reader, Writer, shown
+from chain.io.byte_reader import MAX_FIELD_BYTES, shown
+from chain.io.stream import Reader, Writer
 
 _SPARE_STATES = 1 << 16  # how many states a text FST may number without mentioning them
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")

@@ -16,10 +16,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from chain.io.byte_reader import shown
 from chain.io.fst import ARC, MAGIC, Fst, Header, checked, offsets_of, read_header, write_header
 from chain.io.fst_properties import EXPANDED, MUTABLE
 from chain.io.fst_text import TextLines, number_text, peek_text_lines, read_text_lines, write_text_lines
-from chain.io.stream import Reader, Writer, shown
+from chain.io.stream import Reader, Writer
 from chain.io.table import Holder
 
 _WORD = struct.Struct("<I")
@@ -216,6 +217,6 @@ def _write_text(lattice: CompactLattice, writer: Writer) -> None:
     finals = np.flatnonzero(fst.final != np.inf)
     arcs = np.stack([fst.sources, fst.arcs["nextstate"], fst.arcs["ilabel"]], 1)
     on_arcs = list(map(weight, fst.arcs["weight"].tolist(), lattice.acoustic.tolist(), range(fst.num_arcs)))
-    at_end = [weight(fst.final[s], lattice.final_acoustic[s], fst.num_arcs + s) for s in finals]
+    at_end = [weight(fst.final[s], lattice.final_acoustic[s], fst.num_arcs + s) for s in finals.tolist()]
     lines = TextLines(fst.start, fst.num_states, arcs, on_arcs, finals, at_end)
     write_text_lines(writer, lines, b"Infinity,Infinity,")

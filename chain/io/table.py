@@ -20,10 +20,11 @@ import numpy as np
 
 from chain.errors import ChainError, DataError, FormatError, OptionError
 from chain.io.background import prefetch
+from chain.io.byte_reader import shown
 from chain.io.compressed import CompressedMatrix
 from chain.io.files import describe, locate, open_input, open_output
 from chain.io.specifiers import ReadSpecifier, WriteSpecifier, range_slices, split_range
-from chain.io.stream import Reader, Writer, read_object, shown
+from chain.io.stream import Reader, Writer, read_object
 from chain.io.text import read_keyed, read_lines
 
 logger = logging.getLogger(__name__)

@@ -87,6 +87,13 @@ def test_merge_follows_the_rules_and_counts_what_it_discards(folder, capsys):
     assert "20={4->2,16->1,d=3},23={5->1,8->1,d=0}" in capsys.readouterr().err
 
 
+def test_worker_processes_change_nothing(folder, monkeypatch):
+    for workers in (0, 3):
+        monkeypatch.setattr("chain.data.example_tools._num_mergers", lambda workers=workers: workers)
+        assert ours(f"merge --minibatch-size=1:4 ark,bg:egs ark:{workers}") == 0
+    assert entries("0") == entries("3") and len(entries("3")) == 11
+
+
 @pytest.mark.parametrize("tool", TOOLS)
 def test_no_examples_exit_1_and_a_cut_archive_255_with_nothing_written(folder, tool, capsys):
     (folder / "empty").touch()
@@ -161,6 +168,7 @@ def both(kaldi, line):
         "subset --n=99 --randomize-order=False ark:egs ark:OUT",
         "merge --minibatch-size=2 ark:{}/e2e/cegs.ark ark:OUT",
         "merge --minibatch-size=4 ark:{}/lattice/cegs.ark ark:OUT",
+        "merge --minibatch-size=2 ark:{}/e2e/cegs.ark ark,t:OUT",
         "merge --minibatch-size=1 ark:{}/lattice/cegs.ark ark:OUT",
         "merge --minibatch-size=3 --compress=true ark:egs ark:OUT",
         "merge --minibatch-size=128 ark:{}/../den-graphs/large/cegs.ark ark:OUT",

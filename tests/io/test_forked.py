@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+from chain.errors import ChainError
+from chain.io.forked import ForkedPool
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_results_larger_than_a_pipe_keep_their_order(workers):
+    jobs = [bytes([number]) * size for number, size in enumerate([1 << 21, 0, 5, 1 << 21, 1])]
+    with ForkedPool(lambda job: job * 2, workers) as pool:
+        assert list(pool.map(jobs)) == [job * 2 for job in jobs]
+
+
+def refuse(job):
+    raise ChainError(f"bad {job.decode()}")
+
+
+@pytest.mark.parametrize("function, cause", [(refuse, "bad a"), (lambda job: os._exit(1), "died")])
+def test_a_failure_in_a_worker_reaches_the_caller(function, cause):
+    with pytest.raises(ChainError, match=cause), ForkedPool(function, 2) as pool:
+        list(pool.map([b"a", b"b", b"c"]))
+
+
+def test_no_process_outlives_the_pool():
+    with ForkedPool(lambda job: b"%d " % os.getpid() + bytes(1 << 21), 2) as pool:
+        results = pool.map([b""] * 9)
+        pids = {int(next(results).split()[0]) for _ in range(2)}
+    assert len(pids) == 2
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
