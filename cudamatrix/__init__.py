@@ -7,8 +7,16 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "ColorOptions": "cudamatrix.color",
     "CuMatrix": "cudamatrix.matrix",
+    "add_maximum_grad": "cudamatrix.maximum_grad",
+    "avg_pool2d": "cudamatrix.pooling",
+    "avg_pool2d_backward": "cudamatrix.pooling",
+    "color_matrix": "cudamatrix.color",
+    "max_pool2d": "cudamatrix.pooling",
+    "max_pool2d_backward": "cudamatrix.pooling",
     "select_device": "cudamatrix.device",
+    "softmax_cross_entropy": "cudamatrix.loss",
 }
 __all__ = sorted(_HOMES)
 

@@ -66,7 +66,7 @@ class Device:
 
         Keep the result alive until the work that reads it is done. The CPU may return `host` itself.
         """
-        return np.ascontiguousarray(host)
+        return np.asarray(host, order="C")
 
     def to_host(self, array: Array) -> np.ndarray:
         """A contiguous NumPy copy of `array`, once the current stream has finished."""

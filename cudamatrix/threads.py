@@ -12,6 +12,9 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+import numpy as np
+
+_CHUNK_ELEMENTS = 1 << 16
 _Task = tuple[Callable[[int, int], object], int, int, "SimpleQueue[BaseException | None]"]
 
 
@@ -44,6 +47,20 @@ def parallel_for(n: int, function: Callable[[int, int], object], *, grain: int =
         pool.run(function, ranges)
     finally:
         pool.in_use.release()
+
+
+def for_each_chunk(n: int, item_size: int, function: Callable[[slice], object]) -> None:
+    """Share out `n` items of `item_size` elements in slices small enough for NumPy's temporaries to stay in
+    cache. The slices do not depend on the number of threads. Infinities and NaN raise no warning.
+    """
+    step = max(1, _CHUNK_ELEMENTS // max(item_size, 1))
+
+    def some_chunks(start: int, stop: int) -> None:
+        with np.errstate(all="ignore"):
+            for chunk in range(start, stop):
+                function(slice(chunk * step, min((chunk + 1) * step, n)))
+
+    parallel_for(-(-n // step), some_chunks)
 
 
 class _Pool:

@@ -1,0 +1,145 @@
+"""A camera pipeline from 16-bit sensor colour to 16-bit RED Log3G10. With W = 65535 and c = (R, G, B):
+
+1. If `difference`, R and B are stored as differences from G: R = clamp(2 * (R - 32768) + G, 0, W), and B alike.
+2. c /= W, and if `square`, c *= c.
+3. Highlights. `blend`: c = (1 - blend) * c + blend * min(c, clip). `rescale`: with u = c / clip and
+   q = min(u, ceiling), c = clip * q * max(u) / max(q), which whitens a highlight and keeps its peak.
+4. v = W * matrix @ (c, 1) - 64, the black level.
+5. If m = max(v) > 0, a toe keeps v in gamut: where t = v / m is below 0.05,
+   v = m * 0.05 * (max(t + 1, 0) / 1.05)^21, which joins the line v = m * t with the same slope.
+6. y = 0.224282 * log10(155.975327 * (v * gain / W + 0.01) + 1), stored as round(W * clamp(y, 0, 1)).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from cudamatrix.device import Array, as_array, common_device, describe
+from cudamatrix.errors import ShapeError
+from cudamatrix.kernel import KERNELS, ceil_div, load_kernel, vector_width
+from cudamatrix.threads import for_each_chunk
+
+_WHITE, _BLACK = 65535, 64
+_LOG_A, _LOG_B, _LOG_OFFSET = 0.224282, 155.975327, 0.01
+_LARGEST = 1e9  # of a setting, so that no product of them overflows float32
+_THREADS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColorOptions:
+    """The settings of `color_matrix`, by the names that the module's steps use."""
+
+    matrix: Sequence[Sequence[float]] = ((1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0))  # last column: an offset
+    gain: float = 1.0
+    difference: bool = False
+    square: bool = False
+    highlights: Literal["blend", "rescale"] = "blend"
+    clip: Sequence[float] = (1.0, 1.0, 1.0)
+    blend: float = 0.0
+    ceiling: float = 65535.0  # in units of clip; 1 starts to whiten at the clip level
+
+    def __post_init__(self) -> None:
+        if [np.shape(row) for row in self.matrix] != [(4,)] * 3 or np.shape(self.clip) != (3,):
+            raise ShapeError("matrix must be 3 by 4, and clip must have 3 values")
+        if self.highlights not in ("blend", "rescale"):
+            raise ShapeError(f"highlights must be 'blend' or 'rescale', not {self.highlights!r}")
+        for name in "matrix", "gain", "clip", "blend", "ceiling":
+            if not np.all(np.abs(getattr(self, name)) <= _LARGEST):
+                raise ShapeError(f"{name} must be finite, and at most {_LARGEST:g} in size")
+        if self.highlights == "rescale" and min(*self.clip, self.ceiling) < 1 / _LARGEST:
+            raise ShapeError(
+                f"rescaling divides by clip and ceiling, so they must be at least {1 / _LARGEST:g}"
+            )
+
+
+class _Constants(NamedTuple):
+    """What both back ends compute with, as float32 and in the order of the kernel's struct."""
+
+    matrix: np.ndarray  # step 4 whole: (3, 4)
+    clip: np.ndarray  # (3, 1)
+    inverse_clip: np.ndarray
+    blend: np.ndarray
+    ceiling: np.ndarray
+    log_slope: np.ndarray  # step 6: y = log_scale * log2(v * log_slope + log_offset)
+    log_offset: np.ndarray
+    log_scale: np.ndarray
+
+
+def color_matrix(image: Any, opts: ColorOptions, *, interleaved: bool = False, out: Any = None) -> Array:
+    """Convert a uint16 image: (3, height, width), or (height, width, 3) if `interleaved`.
+
+    The result has the same form. `out` must be contiguous, and may be `image` itself.
+    """
+    image = as_array(image)
+    if image.dtype != np.uint16 or image.ndim != 3 or image.shape[2 if interleaved else 0] != 3:
+        layout = "(height, width, 3)" if interleaved else "(3, height, width)"
+        raise ShapeError(f"the image must be uint16 {layout}, not {describe(image)}")
+    out = common_device(image).empty(image.shape, np.uint16) if out is None else as_array(out)
+    if (out.shape, out.dtype) != (image.shape, image.dtype) or not out.flags.c_contiguous:
+        raise ShapeError(f"out must be a contiguous {describe(image)}, not {describe(out)}")
+    device = common_device(image, out)
+    with device.selected():
+        planes = [device.xp.ascontiguousarray(x).reshape(3, x.size // 3) for x in (image, out)]
+        (_on_gpu if device.is_gpu else _on_cpu)(planes[0], planes[1], opts, interleaved)
+    return out
+
+
+def _constants(opts: ColorOptions) -> _Constants:
+    matrix = _WHITE * np.array(opts.matrix, np.float64) - [0, 0, 0, _BLACK]
+    clip = np.reshape(opts.clip, (3, 1))
+    curve = _LOG_B * opts.gain / _WHITE, _LOG_B * _LOG_OFFSET + 1, _LOG_A * math.log10(2)
+    values = matrix, clip, 1 / np.maximum(clip, 1 / _LARGEST), opts.blend, opts.ceiling, *curve
+    return _Constants(*(np.asarray(value, np.float32) for value in values))
+
+
+def _on_gpu(image: Array, out: Array, opts: ColorOptions, interleaved: bool) -> None:
+    width = vector_width(image, out, limit=8)
+    kernel = load_kernel(
+        KERNELS / "color.cu",
+        "color_matrix",
+        WIDTH=width,
+        INTERLEAVED=bool(interleaved),
+        DIFFERENCE=bool(opts.difference),
+        SQUARE=bool(opts.square),
+        RESCALE=opts.highlights == "rescale",
+    )
+    values = np.concatenate(_constants(opts), axis=None)
+    groups = image.shape[1] // width
+    constants = values.view([("values", np.float32, len(values))])
+    kernel(ceil_div(groups, _THREADS), _THREADS, image, out, np.int64(groups), constants)
+
+
+def _on_cpu(image: np.ndarray, out: np.ndarray, opts: ColorOptions, interleaved: bool) -> None:
+    p = _constants(opts)
+    if interleaved:
+        image, out = image.reshape(-1, 3).T, out.reshape(-1, 3).T
+
+    def some_pixels(pixels: slice) -> None:
+        c = image[:, pixels].astype(np.float32, order="C")
+        if opts.difference:
+            c[::2] = np.clip(2 * (c[::2] - 32768) + c[1], 0, _WHITE)
+        c /= _WHITE
+        if opts.square:
+            c *= c
+        if opts.highlights == "rescale":
+            u = c * p.inverse_clip
+            c = p.clip * np.minimum(u, p.ceiling) * np.maximum(1, u.max(axis=0) / p.ceiling)
+        else:
+            c += p.blend * np.minimum(0, p.clip - c)
+        v = _gamut_toe(p.matrix[:, :3] @ c + p.matrix[:, 3:])
+        y = p.log_scale * np.log2(np.fmax(v * p.log_slope + p.log_offset, 1))
+        out[:, pixels] = np.rint(_WHITE * np.minimum(y, 1))
+
+    for_each_chunk(image.shape[1], 3, some_pixels)
+
+
+def _gamut_toe(v: np.ndarray) -> np.ndarray:
+    top = v.max(axis=0)
+    knee = 0.05 * top
+    t = np.clip((v / top + 1) / 1.05, 0.02, 1)  # 0.02^21 is as good as 0, and is not a slow subnormal
+    return np.where((top > 0) & (v < knee), knee * t**21, v)

@@ -1,0 +1,34 @@
+"""Every kernel in the repository compiles with the NVRTC that CuPy uses, for old and new cards. No GPU needed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudamatrix.kernel import NVRTC_OPTIONS, kernel_source
+
+ROOT = Path(__file__).parents[2]
+SOURCES = sorted(path for package in ("chain", "cudamatrix") for path in (ROOT / package).rglob("*.cu"))
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_kernel_compiles(path):
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs CuPy", exc_type=ImportError)
+    for architecture in min(arch for arch in nvrtc.getSupportedArchs() if arch >= 70), 90:
+        program = nvrtc.createProgram(kernel_source(path), path.name, [], [])
+        try:
+            nvrtc.compileProgram(program, [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"])
+        except nvrtc.NVRTCError:
+            pytest.fail(f"sm_{architecture}:\n{nvrtc.getProgramLog(program)}", pytrace=False)
+        assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+        nvrtc.destroyProgram(program)
+
+
+def test_the_cpu_back_end_imports_no_cupy():
+    script = (
+        "import sys, cudamatrix; [getattr(cudamatrix, name) for name in cudamatrix.__all__];"
+        "m = cudamatrix.CuMatrix.zeros(cudamatrix.select_device('no'), 2, 2); m.add_mat_mat(1, m, m, 0);"
+        "sys.exit('cupy' in sys.modules or 'numba' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

@@ -1,0 +1,41 @@
+import threading
+
+import pytest
+
+from cudamatrix import threads
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    pool = threads._Pool(2)
+    monkeypatch.setattr(threads, "num_threads", lambda: 3)
+    monkeypatch.setattr(threads, "_pool", lambda: pool)
+
+
+@pytest.mark.parametrize(
+    "n, grain, expected",
+    [(0, 1, []), (2, 1, [(0, 1), (1, 2)]), (10, 1, [(0, 3), (3, 6), (6, 10)]), (10, 6, [(0, 10)])],
+)
+def test_ranges_tile(n, grain, expected):
+    ranges = []
+    threads.parallel_for(n, lambda *part: ranges.append(part), grain=grain)
+    assert sorted(ranges) == expected
+
+
+def test_ranges_run_at_once_and_may_nest():
+    all_here, inner = threading.Barrier(3, timeout=60), []
+
+    def outer(start, stop):
+        all_here.wait()
+        threads.parallel_for(3, lambda *part: inner.append(part))
+
+    threads.parallel_for(3, outer)
+    assert sorted(inner) == sorted([(0, 1), (1, 2), (2, 3)] * 3)
+
+
+def test_an_error_in_a_worker_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        threads.parallel_for(3, lambda start, stop: 1 / (start - 2))
+    ranges = []
+    threads.parallel_for(3, lambda *part: ranges.append(part))
+    assert len(ranges) == 3
