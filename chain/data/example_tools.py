@@ -135,6 +135,8 @@ def merge_example_table(rspecifier: str, wspecifier: str, opts: MergeOptions) ->
             examples.append(holder.read(reader).unpack(f"{rspecifier}: key {key}"))
         return to_bytes(merge_examples(examples, opts.compress).write)
 
+    # Once it has freed a block this large, glibc reuses a minibatch's buffers instead of mapping new pages.
+    np.empty(30 << 20, np.uint8)
     with ForkedPool(merge, _num_mergers()) as pool, TableWriter(wspecifier, _EXAMPLE_BYTES) as writer:
         for data in pool.map(jobs()):
             writer.write(f"merged-{count}-{key_endings.popleft()}", data)

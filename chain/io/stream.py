@@ -12,10 +12,10 @@ An object that starts with the bytes `\\0B` is binary; any other is text.
 """
 
 import functools
-import io
 import re
 import struct
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -361,6 +361,7 @@ def write_object(name: Name, write: Callable[[Writer], object], binary: bool = T
 
 def to_bytes(write: Callable[[Writer], object], binary: bool = True) -> bytes:
     """What `write` writes, without the binary marker."""
-    file = io.BytesIO()
+    pieces: list[bytes] = []  # joined once; a growing buffer would copy a large matrix twice
+    file: Any = SimpleNamespace(write=pieces.append)
     write(Writer(file, binary))
-    return file.getvalue()
+    return b"".join(pieces)
