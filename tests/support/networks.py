@@ -55,9 +55,9 @@ output-node name=output-xent input=softmax
 """
 
 
-def every_component(seed=0):
+def every_component(seed=0, config=EVERY_COMPONENT):
     """A network with every component type that needs no file, and statistics as if it had been trained."""
-    nnet = nnet_from_config(EVERY_COMPONENT, seed)
+    nnet = nnet_from_config(config, seed)
     rng = np.random.default_rng(seed)
     for component in nnet.components.values():
         if isinstance(component, BatchNormComponent):

@@ -8,19 +8,32 @@ import pytest
 from chain.io.holders import MATRIX
 from chain.io.stream import write_object
 from chain.io.table import read_table
-from chain.nnet.components.dropout import GeneralDropoutComponent, SpecAugmentTimeMaskComponent
+from chain.nnet.components.dropout import (
+    DropoutComponent,
+    GeneralDropoutComponent,
+    SpecAugmentTimeMaskComponent,
+)
 from chain.nnet.components.nonlinear import BatchNormComponent, RectifiedLinearComponent
 from chain.nnet.model import read_nnet, write_model
 from support.kaldi_programs import call, device_options, overall
-from support.networks import parameter_vector
+from support.networks import EVERY_COMPONENT, every_component, parameter_vector
 
 OBJECTIVE = ["--l2-regularize=0.00005", "--leaky-hmm-coefficient=0.1", "--xent-regularize=0.1"]
+WITH_IVECTORS = "lattice/den.fst", "arch/merged_ivector.cegs"
 SYSTEMS = {
     "lattice": ("lattice/final.mdl", "lattice/den.fst", "lattice/merged.cegs"),
     "e2e": ("e2e/final.mdl", "e2e/den.fst", "e2e/merged.cegs"),
-    "arch/tdnnf_ivector": ("arch/tdnnf_ivector/model.mdl", "lattice/den.fst", "arch/merged_ivector.cegs"),
-    "arch/cnn_tdnnf": ("arch/cnn_tdnnf/model.mdl", "lattice/den.fst", "arch/merged_ivector.cegs"),
+    "arch/tdnnf_ivector": ("arch/tdnnf_ivector/model.mdl", *WITH_IVECTORS),
+    "arch/cnn_tdnnf": ("arch/cnn_tdnnf/model.mdl", *WITH_IVECTORS),
 }
+FOR_GOLDEN_EXAMPLES = (
+    EVERY_COMPONENT.replace("input dim=12", "input dim=40")
+    .replace("ivector dim=4", "ivector dim=10")
+    .replace("input-dim=28", "input-dim=90 param-stddev=0.02")
+    .replace("output-dim=10", "output-dim=12")
+    .replace("dim=10 block-dim=5 add-log-stddev=true", "dim=12 block-dim=6 target-rms=0.5")
+    .replace("dim=7", "dim=176")
+)
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +68,8 @@ def without_randomness(nnet):
             component.self_repair_scale = 0.0
         elif isinstance(component, GeneralDropoutComponent):
             component.dropout_proportion = component.specaugment_max_proportion = 0.0
+        elif isinstance(component, DropoutComponent):
+            component.dropout_proportion = 0.0
         elif isinstance(component, SpecAugmentTimeMaskComponent):
             component.zeroed_proportion = 0.0
     return nnet
@@ -87,6 +102,16 @@ def test_compute_prob_variants(golden, capsys, expected, nnet, egs, test_mode):
     assert_same_objectives(capsys.readouterr().err, (golden / expected).read_text())
 
 
+def test_every_component_in_test_mode_matches_live_kaldi(kaldi, tmp_path, capsys, device):
+    write_model(tmp_path / "0.raw", every_component(config=FOR_GOLDEN_EXAMPLES))
+    den_fst, egs = WITH_IVECTORS
+    arguments = [*OBJECTIVE, f"{tmp_path}/0.raw", den_fst, f"ark:{egs}"]
+    assert call("compute-prob", *device_options(device), *arguments) == 0
+    assert_same_objectives(
+        capsys.readouterr().err, kaldi(f"nnet3-chain-compute-prob {' '.join(arguments)}").stderr
+    )
+
+
 @pytest.mark.parametrize("system", ["lattice", "e2e"])
 def test_golden_step(golden, tmp_path, capsys, device, system):
     name, den_fst, egs = SYSTEMS[system]
@@ -113,11 +138,12 @@ def test_golden_step(golden, tmp_path, capsys, device, system):
         ("arch/tdnnf_ivector", 2, ""),
         # One step: after two, a relative change of 1e-6 in the weights can move Kaldi's own result by 1e-3.
         ("arch/cnn_tdnnf", 1, ""),
+        ("every component", 1, ""),
     ],
 )
 def test_steps_match_live_kaldi(golden, kaldi, tmp_path, capsys, device, system, steps, options):
-    name, den_fst, egs = SYSTEMS[system]
-    nnet = without_randomness(read_nnet(name))
+    name, den_fst, egs = SYSTEMS.get(system, (None, *WITH_IVECTORS))
+    nnet = without_randomness(read_nnet(name) if name else every_component(config=FOR_GOLDEN_EXAMPLES))
     nnet.set_learning_rate(0.001)
     write_model(tmp_path / "0.raw", nnet)
     (tmp_path / "egs").write_bytes(steps * (golden / egs).read_bytes())

@@ -12,9 +12,8 @@ def basic_layer(layer: Layer) -> None:
     """An affine map, then the operations that the type lists, as in `relu-batchnorm-dropout-layer`."""
     line = layer.line
     operations = line.kind.split("-")[:-1]
-    log_stddev = line.get("add-log-stddev", boolean, False)
-    check(operations[-1] == "renorm" or not log_stddev, "add-log-stddev needs a layer that ends in renorm")
-    dim = line.require("dim", positive) - log_stddev
+    check(not line.get("add-log-stddev", boolean, False), "add-log-stddev=true is not supported")
+    dim = line.require("dim", positive)
     rates = layer.options("learning_rate_factor", max_change=0.75)
     linear_options, affine_options = (
         line.get(f"ng-{part}-options", str, "") for part in ("linear", "affine")
@@ -30,7 +29,7 @@ def basic_layer(layer: Layer) -> None:
     dropout, rms = layer.options(dropout_proportion=0.5), layer.options("target_rms")
     components = {
         "relu": ("RectifiedLinear", layer.options(self_repair_scale=1e-5)),
-        "renorm": ("Normalize", rms | {"add_log_stddev": log_stddev}),
+        "renorm": ("Normalize", rms),
         "batchnorm": ("BatchNorm", rms),
         "dropout": ("GeneralDropout", dropout | {"continuous": continuous})
         if per_dim
