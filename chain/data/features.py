@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from chain.data.audio import Audio, read_audio, resample
 from chain.data.augment import keyed_generator
@@ -64,6 +65,7 @@ def map_features(
         audio = read_audio(group[0].audio)
         return [function(u, features_from_audio(u, audio, mfcc, seed)) for u in group]
 
+    threadpool_limits(1, "blas")  # our threads divide the work, and results do not depend on their number
     return map_sources(process, data)
 
 

@@ -22,6 +22,7 @@ from chain.errors import OptionError
 from chain.options import option
 
 _BLOCK_FRAMES = 256  # keeps a block's intermediate arrays in the cache
+_NOISE_WINDOWS = 32
 _EPSILON = np.finfo(np.float32).eps
 _WITHOUT_EFFECT = ("vtln-low", "vtln-high", "debug-mel", "max-feature-vectors")
 
@@ -129,7 +130,7 @@ def _cepstra(frames: np.ndarray, opts: MfccOptions, rng: np.random.Generator) ->
     """The features of `frames`, which are overwritten."""
     window, banks, dct = _tables(opts)
     if opts.dither:
-        frames += opts.dither * rng.standard_normal(frames.shape, dtype=np.float32)
+        frames += _dither(len(frames), opts, rng)
     if opts.remove_dc_offset:
         frames -= frames.mean(axis=1, keepdims=True)
     padded = np.zeros((len(frames), opts.fft_size), np.float32)
@@ -147,6 +148,13 @@ def _cepstra(frames: np.ndarray, opts: MfccOptions, rng: np.random.Generator) ->
         cepstra[:, 0] *= 1 if opts.use_energy else 2**0.5
         cepstra = np.roll(cepstra, -1, axis=1)
     return cepstra
+
+
+def _dither(num_frames: int, opts: MfccOptions, rng: np.random.Generator) -> np.ndarray:
+    """Each frame takes a random stretch of one run of noise. New noise for each would double the time."""
+    noise = opts.dither * rng.standard_normal(_NOISE_WINDOWS * opts.window_size, dtype=np.float32)
+    stretches = np.lib.stride_tricks.sliding_window_view(noise, opts.window_size)
+    return stretches[rng.integers(len(stretches), size=num_frames)]
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from chain.decode.weights import Weights
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.graph.transition_model import TransitionModel
 from chain.io.background import ordered_map
+from chain.nnet.device_nnet import Precision
 from chain.nnet.nnet import Nnet
 from cudamatrix.device import Device
 from cudamatrix.threads import num_threads
@@ -24,11 +25,12 @@ _MAX_ACTIVE = (2000, 50_000)
 
 @dataclass(frozen=True)
 class Alignment:
-    """A transition-id for each output frame, and the phones that they spell with their durations."""
+    """A transition-id for each output frame, the phones that they spell, and each word's first frame."""
 
     transition_ids: np.ndarray
     phones: np.ndarray
     durations: np.ndarray
+    word_starts: np.ndarray
 
 
 class Aligner:
@@ -40,8 +42,12 @@ class Aligner:
         device: Device,
         frame_subsampling_factor: int = 3,
         frames_per_chunk: int = FRAMES_PER_CHUNK,
+        *,
+        precision: Precision = "auto",
     ) -> None:
-        self._outputs = OutputComputer(nnet, device, frame_subsampling_factor, frames_per_chunk)
+        self._outputs = OutputComputer(
+            nnet, device, frame_subsampling_factor, frames_per_chunk, precision=precision
+        )
         self._transition_model, self._compiler = transition_model, compiler
 
     def align(
@@ -60,9 +66,11 @@ class Aligner:
         for max_active in _MAX_ACTIVE:
             lattice = graph.search(scores, SearchOptions(np.inf, max_active, min_active=0, lattice_beam=0))
             if lattice is not None and lattice.is_complete:
-                ids = lattice.best_path(Weights())["transition_id"]
-                ids = ids[ids != 0]
-                return Alignment(ids, *self._transition_model.phone_segments(ids))
+                path = lattice.best_path(Weights())
+                ids = path["transition_id"].copy()
+                return Alignment(
+                    ids, *self._transition_model.phone_segments(ids), np.flatnonzero(path["word"])
+                )
             if graph.fst.num_states <= max_active:
                 break
         return None

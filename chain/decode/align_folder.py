@@ -9,7 +9,7 @@ skipped.txt             the utterances that were not aligned, and why
 import gzip
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -31,6 +31,7 @@ from chain.io.text import write_lines
 logger = logging.getLogger(__name__)
 
 Aligned = list[tuple[Utterance, Alignment]]
+Span = tuple[str, int, int]  # a token, its first output frame and the one after its last
 
 
 def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, opts: ModelOptions) -> None:
@@ -43,7 +44,13 @@ def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, o
     compiler = SupervisionCompiler(lang, experiment.tree, model.transition_model)
     checked = model.check(data, lang)
     aligner = Aligner(
-        model.nnet, model.transition_model, compiler, model.device, model.factor, opts.frames_per_chunk
+        model.nnet,
+        model.transition_model,
+        compiler,
+        model.device,
+        model.factor,
+        opts.frames_per_chunk,
+        precision=opts.precision,
     )
     inputs = network_inputs(checked.data, checked.front_end, opts.srand)
     aligned, skipped = [], dict(checked.skipped)
@@ -65,26 +72,6 @@ def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, o
     logger.info("Aligned %d utterances to %s; %d skipped", len(aligned), out_dir, len(skipped))
 
 
-def word_spans(phones: Sequence[int], words: Sequence[int], lang: Lang) -> list[tuple[int, int]]:
-    """The range of `phones` that spells each word. Any others are optional silence."""
-    layers: list[dict[int, tuple[int, int]]] = [{0: (0, 0)}]  # a word's end: its start, the last one's end
-    for word in words:
-        ends: dict[int, tuple[int, int]] = {}
-        for before in layers[-1]:
-            has_silence = before < len(phones) and phones[before] == lang.optional_silence
-            for start in range(before, before + 1 + has_silence):
-                for spelling, _ in lang.pronunciations[word]:
-                    if tuple(phones[start : start + len(spelling)]) == spelling:
-                        ends.setdefault(start + len(spelling), (start, before))
-        layers.append(ends)
-    spans, end = [], max(layers[-1])
-    for layer in reversed(layers[1:]):
-        start, before = layer[end]
-        spans.append((start, end))
-        end = before
-    return spans[::-1]
-
-
 def _write_kaldi_folder(folder: Path, aligned: Aligned, model: Model, lang: Lang) -> None:
     with open_output(folder / "ali.1.gz") as file, gzip.GzipFile("", "wb", 3, file, mtime=0) as archive:
         for utterance, alignment in sorted(aligned, key=lambda entry: entry[0].key):
@@ -98,24 +85,29 @@ def _write_kaldi_folder(folder: Path, aligned: Aligned, model: Model, lang: Lang
 
 
 def _write_ctms(folder: Path, aligned: Aligned, lang: Lang, frame_seconds: float) -> None:
-    """A word outside the lexicon keeps its spelling in the transcript."""
-    with open_output(folder / "words.ctm") as word_file, open_output(folder / "phones.ctm") as phone_file:
-        for utterance, alignment in sorted(
-            aligned, key=lambda entry: (entry[0].recording or entry[0].key, entry[0].start)
-        ):
-            name, words, phones = (
-                utterance.recording or utterance.key,
-                utterance.words or (),
-                alignment.phones.tolist(),
-            )
-            times = utterance.start + frame_seconds * np.append(0, np.cumsum(alignment.durations))
-            for word, (first, end) in zip(
-                words, word_spans(phones, lang.word_ids(words).tolist(), lang), strict=True
-            ):
-                word_file.write(_ctm_line(name, times[first], times[end], word))
-            for index, phone in enumerate(phones):
-                phone_file.write(_ctm_line(name, times[index], times[index + 1], lang.phones.symbol(phone)))
+    def lines(spans: Callable[[Utterance, Alignment, Lang], Iterator[Span]]) -> Iterator[str]:
+        for utterance, alignment in in_time:
+            for token, first, end in spans(utterance, alignment, lang):
+                start, duration = utterance.start + first * frame_seconds, (end - first) * frame_seconds
+                yield f"{utterance.recording or utterance.key} 1 {start:.3f} {duration:.3f} {token}"
+
+    in_time = sorted(aligned, key=lambda entry: (entry[0].recording or entry[0].key, entry[0].start))
+    write_lines(folder / "words.ctm", lines(_word_spans))
+    write_lines(folder / "phones.ctm", lines(_phone_spans))
 
 
-def _ctm_line(recording: str, start: float, end: float, token: str) -> bytes:
-    return f"{recording} 1 {start:.3f} {end - start:.3f} {token}\n".encode()
+def _phone_spans(_: Utterance, alignment: Alignment, lang: Lang) -> Iterator[Span]:
+    bounds = [0, *np.cumsum(alignment.durations).tolist()]
+    return zip(map(lang.phones.symbol, alignment.phones.tolist()), bounds, bounds[1:], strict=False)
+
+
+def _word_spans(utterance: Utterance, alignment: Alignment, lang: Lang) -> Iterator[Span]:
+    """A word lasts until the next, less any optional silence. One outside the lexicon keeps its spelling."""
+    words, phones = utterance.words or (), alignment.phones.tolist()
+    bounds = [0, *np.cumsum(alignment.durations).tolist()]
+    firsts = [*np.searchsorted(bounds, alignment.word_starts).tolist(), len(phones)]
+    for word, word_id, first, end in zip(
+        words, lang.word_ids(words).tolist(), firsts, firsts[1:], strict=False
+    ):
+        is_exact = any(tuple(phones[first:end]) == choice.phones for choice in lang.pronunciations[word_id])
+        yield word, bounds[first], bounds[end if is_exact else end - 1]

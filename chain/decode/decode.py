@@ -61,12 +61,32 @@ class DecodeOptions:
 
 
 @dataclass
+class _Decoded:
+    key: str
+    words: list[Words] = field(default_factory=list)
+    is_complete: bool = False
+    is_narrowed: bool = False
+    archive_entry: bytes = b""
+
+
+@dataclass
 class _Results:
     """`words` has, for each utterance, its words under each of the candidate weights."""
 
     words: dict[str, list[Words]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     incomplete: list[str] = field(default_factory=list)
+    narrowed: list[str] = field(default_factory=list)
+
+    def add(self, decoded: _Decoded) -> None:
+        if not decoded.words:
+            self.skipped[decoded.key] = "no path of the graph is as long as the utterance"
+            return
+        self.words[decoded.key] = decoded.words
+        if not decoded.is_complete:
+            self.incomplete.append(decoded.key)
+        if decoded.is_narrowed:
+            self.narrowed.append(decoded.key)
 
 
 def decode(
@@ -160,35 +180,39 @@ def _search(
     results: _Results,
     lattice_file: Path | None,
 ) -> None:
-    def search_one(job: tuple[str, np.ndarray]) -> tuple[str, list[Words], bool, bytes]:
-        key, scores = job
-        if (lattice := graph.graph.search(scores, opts)) is None:
-            return key, [], False, b""
-        distinct: dict[Words, Words] = {}
-        words = [
-            distinct.setdefault(found := graph.best_words(lattice, weights), found) for weights in candidates
-        ]
-        entry = b""
-        if lattice_file is not None:  # each is a gzip member of its own, so that all cores compress
-            entry = f"{key} ".encode() + to_bytes(determinize(lattice, opts.lattice_beam).write)
-            entry = gzip.compress(entry, compresslevel=3, mtime=0)
-        return key, words, lattice.is_complete, entry
+    def search_one(job: tuple[str, np.ndarray]) -> _Decoded:
+        return _search_one(*job, graph, candidates, opts, with_lattice=lattice_file is not None)
 
     with ExitStack() as stack:
         archive = None if lattice_file is None else stack.enter_context(open_output(lattice_file))
-        found = ordered_map(search_one, outputs, num_threads(), _QUEUED_UTTERANCES + num_threads())
-        for key, words, is_complete, entry in found:
-            if not words:
-                results.skipped[key] = "no path of the graph is as long as the utterance"
-                continue
-            results.words[key] = words
-            results.incomplete += [] if is_complete else [key]
+        for decoded in ordered_map(search_one, outputs, num_threads(), _QUEUED_UTTERANCES + num_threads()):
+            results.add(decoded)
             if archive is not None:
-                archive.write(entry)
+                archive.write(decoded.archive_entry)
     if not results.words:
         raise DataError(
             "no path of the graph is as long as any utterance; make it again with chain-make-graph"
         )
+
+
+def _search_one(
+    key: str,
+    scores: np.ndarray,
+    graph: GraphDir,
+    candidates: Sequence[Weights],
+    opts: SearchOptions,
+    with_lattice: bool,
+) -> _Decoded:
+    if (lattice := graph.graph.search(scores, opts)) is None:
+        return _Decoded(key)
+    distinct: dict[Words, Words] = {}  # most candidates agree, and share one tuple
+    found = (graph.best_words(lattice, weights) for weights in candidates)
+    decoded = _Decoded(key, [distinct.setdefault(words, words) for words in found], lattice.is_complete)
+    if with_lattice:  # each entry is a gzip member of its own, so that all cores compress
+        compact, beam = determinize(lattice, opts.lattice_beam)
+        decoded.archive_entry = gzip.compress(f"{key} ".encode() + to_bytes(compact.write), 3, mtime=0)
+        decoded.is_narrowed = beam < opts.lattice_beam
+    return decoded
 
 
 def _references(data: DataDir) -> dict[str, Words]:
@@ -238,11 +262,13 @@ def _write_results(
 
 
 def _log_summary(results: _Results, weights: Weights, seconds: float) -> None:
-    if results.incomplete:
-        logger.warning(
-            "%d utterances, such as %s, reached no final state and may end in part of a word; widen --beam",
-            *(len(results.incomplete), results.incomplete[0]),
-        )
+    for keys, event in (
+        (sorted(results.skipped), "were not decoded; skipped.txt says why"),
+        (results.incomplete, "reached no final state and may end in part of a word; widen --beam"),
+        (results.narrowed, "have too many word sequences within --lattice-beam, and got narrower lattices"),
+    ):
+        if keys:
+            logger.warning("%d utterances, such as %s, %s", len(keys), keys[0], event)
     logger.info(
         "Decoded %d utterances in %.1f s with LM weight %g and penalty %g; %d skipped",
         *(len(results.words), seconds, weights.lm_weight, weights.word_ins_penalty, len(results.skipped)),

@@ -46,6 +46,13 @@ class Lattice:
         scale, penalty = float(weights.lm_weight), float(weights.word_ins_penalty)
         return self.links[_best_path(self.links, self.final, scale, penalty)]
 
+    def only_best_path(self) -> "Lattice":
+        path = self.best_path(Weights())
+        final = np.full(len(path) + 1, np.inf, np.float32)
+        final[-1] = self.final[path["target"][-1] if len(path) else 0]
+        path["source"], path["target"] = np.arange(len(path)), np.arange(1, len(final))
+        return Lattice(path, final, self.is_complete)
+
 
 @numba.njit(cache=True, nogil=True)
 def _best_path(links: np.ndarray, final: np.ndarray, lm_weight: float, penalty: float) -> np.ndarray:

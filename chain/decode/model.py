@@ -13,6 +13,7 @@ from chain.decode.outputs import FRAMES_PER_CHUNK, OutputComputer
 from chain.errors import DataError
 from chain.experiment.folder import Experiment, Part
 from chain.graph.lang import Lang
+from chain.nnet.device_nnet import Precision
 from chain.options import group, option
 from cudamatrix.device import Device, select_device
 
@@ -22,6 +23,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class ModelOptions:
     use_gpu: str = option("optional", "yes, no, optional or wait")
+    precision: Precision = option(
+        "auto", "Of the network's products on a GPU; auto is bf16 where it has that"
+    )
     frames_per_chunk: int = option(FRAMES_PER_CHUNK, "Frames that share an i-vector", minimum=1, maximum=1000)
     srand: int = option(0, "Seed of the dither")
     front_end: FrontEndOptions = group(FrontEndOptions())
@@ -65,7 +69,9 @@ class Model:
 
     @cached_property
     def outputs(self) -> OutputComputer:
-        return OutputComputer(self.nnet, self.device, self.factor, self.opts.frames_per_chunk)
+        return OutputComputer(
+            self.nnet, self.device, self.factor, self.opts.frames_per_chunk, precision=self.opts.precision
+        )
 
     @cached_property
     def mfcc(self) -> MfccOptions:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.data.features import NetworkInput
-from chain.errors import DataError
+from chain.errors import ChainError, DataError
+from chain.nnet.device_nnet import Precision
 from chain.nnet.forward import Forward
 from chain.nnet.inputs import NnetInput
 from chain.nnet.nnet import Nnet
@@ -42,8 +43,11 @@ class OutputComputer:
         device: Device,
         frame_subsampling_factor: int = 3,
         frames_per_chunk: int = FRAMES_PER_CHUNK,
+        *,
+        precision: Precision = "auto",
     ) -> None:
-        self._forward = Forward(nnet, device)
+        self._forward = Forward(nnet, device, precision)
+        self._device = device
         self._factor = frame_subsampling_factor
         self._width = -(-frames_per_chunk // self._factor)
         self._batch_size = _CHUNKS_PER_BATCH[device.is_gpu]
@@ -63,15 +67,28 @@ class OutputComputer:
             pending.append(_Pending(item, np.empty((num_frames, self._num_pdfs), np.float32), len(firsts)))
             for first in firsts:
                 batch.append(_Chunk(pending[-1], first))
-                if len(batch) == self._batch_size:
+                if len(batch) >= self._batch_size:
                     self._run(batch)
                     batch = []
             yield from _finished(pending)
-        if batch:
-            self._run(batch)
+        self._run(batch)
         yield from _finished(pending)
 
     def _run(self, batch: list[_Chunk]) -> None:
+        """Batches are halved, from then on, if memory is short."""
+        while batch:
+            part = batch[: self._batch_size]
+            try:
+                self._run_whole(part)
+                batch = batch[len(part) :]
+            except self._device.out_of_memory:
+                if self._batch_size == 1:
+                    raise ChainError(
+                        f"{self._device.name}: out of memory with one chunk; free some"
+                    ) from None
+                self._batch_size //= 2
+
+    def _run_whole(self, batch: list[_Chunk]) -> None:
         padded = batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
         inputs = {
             "input": NnetInput(self._input_times, np.stack([self._features(c) for c in padded], axis=1))
@@ -80,7 +97,7 @@ class OutputComputer:
             inputs["ivector"] = NnetInput(
                 np.zeros(1, int), np.stack([self._ivector(c) for c in padded])[None]
             )
-        outputs = self._forward.forward(inputs, self._output_times)
+        outputs = self._forward(inputs, self._output_times)
         for sequence, (utterance, first) in enumerate(batch):
             rows = utterance.scores[first : first + self._width]
             rows[:] = outputs[: len(rows), sequence]

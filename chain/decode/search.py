@@ -54,7 +54,10 @@ class SearchGraph:
                 "transition-ids; make the graph again from this model with chain-make-graph"
             )
         self.fst = fst
-        self._offsets, self._arcs = fst.offsets.astype(np.int64), np.require(fst.arcs, requirements="CAW")
+        self._offsets, self._arcs = (
+            fst.offsets.astype(np.int64),
+            np.require(fst.arcs, requirements=["C", "A", "W"]),
+        )
         self._pdfs = transition_model.pdf.astype(np.int32)
         self._num_pdfs = transition_model.num_pdfs
         self._levels = _epsilon_levels(fst, name)
@@ -63,7 +66,7 @@ class SearchGraph:
     def search(self, scores: np.ndarray, opts: SearchOptions) -> Lattice | None:
         """scores: float32 (frames, pdfs), log-likelihoods. None if every path dies before the last frame."""
         assert scores.shape[1] == self._num_pdfs
-        scores = np.require(scores, np.float32, "CAW")
+        scores = np.require(scores, np.float32, ["C", "A", "W"])
         tokens, links = np.empty(_INITIAL_CAPACITY, _TOKEN), np.empty(_INITIAL_CAPACITY, _STEP)
         tokens[0] = (0.0, self.fst.start, -1)
         cursor = np.array([-1, 0, 1, 0])

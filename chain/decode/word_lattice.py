@@ -22,7 +22,7 @@ from chain.io.fst import offsets_of
 from chain.io.lattice import CompactLattice
 
 _QUANTUM = 1 / 1024
-_MAX_GROWTH, _MIN_ARC_LIMIT = 5, 100_000  # new arcs for each link, beyond which the beam is narrowed
+_WORK_PER_LINK, _SPARE_WORK = 100, 200_000  # old states visited and transition-ids copied
 _ROUNDING = 1e-3  # keeps the best path whatever the order of summation
 
 
@@ -34,14 +34,19 @@ class _Entry(NamedTuple):
     end: int
 
 
-def determinize(lattice: Lattice, beam: float) -> CompactLattice:
+def determinize(lattice: Lattice, beam: float) -> tuple[CompactLattice, float]:
+    """Also returns the beam, which is halved while the work is out of proportion, as with flat scores."""
     links = lattice.links
     offsets = offsets_of(np.bincount(links["source"], minlength=len(lattice.final)))
-    max_arcs = max(_MIN_ARC_LIMIT, _MAX_GROWTH * len(links))
-    while not len((found := _determinize(links, offsets, lattice.final, beam + _ROUNDING, max_arcs))[0]):
-        beam = min(beam, 100) * 0.7
-        max_arcs *= 2 if beam < _ROUNDING else 1  # exact ties, which no beam removes
-    arcs, pool, order = found
+    max_work = _SPARE_WORK + _WORK_PER_LINK * len(links)
+    while not len((found := _determinize(links, offsets, lattice.final, beam + _ROUNDING, max_work))[0]):
+        if beam < _ROUNDING:  # exact ties, which no beam removes
+            return determinize(lattice.only_best_path(), 0.0)
+        beam = min(beam, 100) / 2
+    return _assemble(*found), beam
+
+
+def _assemble(arcs: np.ndarray, pool: np.ndarray, order: np.ndarray) -> CompactLattice:
     rank = np.argsort(order)
     ends = arcs[:, 1] < 0
     arcs = np.concatenate([arcs[~ends], arcs[ends]])  # the ends are in the order of their states already
@@ -61,11 +66,11 @@ def determinize(lattice: Lattice, beam: float) -> CompactLattice:
 
 @numba.njit(cache=True, nogil=True)
 def _determinize(
-    links: np.ndarray, offsets: np.ndarray, final: np.ndarray, beam: float, max_arcs: int
+    links: np.ndarray, offsets: np.ndarray, final: np.ndarray, beam: float, max_work: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows (source, target or -1 to end, word, graph, acoustic, start, end), the pool, the states in order.
 
-    There are no rows if there would be more than `max_arcs`.
+    There are no rows if that takes more than `max_work`.
     """
     to_end = final.astype(np.float64)
     for link in links[::-1]:
@@ -73,7 +78,8 @@ def _determinize(
     sets, from_start, queue, known = [[_Entry(0, 0.0, 0.0, 0, 0)]], [0.0], [(0, 0)], {0: 0}
     pool, order, rows = [0][:0], [0][:0], [0.0][:0]
     costs, arrival = np.full((len(final), 2), np.inf), np.empty(len(final), np.int64)
-    while queue and len(rows) <= 7 * max_arcs:
+    visited = 0
+    while queue and visited + len(pool) <= max_work:
         source = heapq.heappop(queue)[1]
         order.append(source)
         entries, budget = sets[source], to_end[0] + beam - from_start[source]
@@ -105,6 +111,7 @@ def _determinize(
             ):
                 rows.append(value)
         costs[entries[0].state : last + 1] = np.inf
+        visited += last + 1 - entries[0].state
     return np.array(rows[:0] if queue else rows).reshape(-1, 7), np.array(pool), np.array(order)
 
 
@@ -138,11 +145,11 @@ def _close(
             heapq.heappush(exits, (0, 0, so_far + final[state], state))
         for index in range(offsets[state], offsets[state + 1] if so_far < np.inf else 0):
             link = links[index]
-            target, cost = np.int64(link.target), so_far + link.graph + link.acoustic
+            target, cost = int(np.int64(link.target)), so_far + link.graph + link.acoustic
             if cost + to_end[target] >= budget:
                 continue
             if link.word:
-                heapq.heappush(exits, (np.int64(link.word), target, cost, index))
+                heapq.heappush(exits, (int(np.int64(link.word)), target, cost, index))
             elif cost < costs[target, 0] + costs[target, 1]:
                 costs[target, 0], costs[target, 1] = (
                     costs[state, 0] + link.graph,
@@ -208,4 +215,4 @@ def _divide(group: list[_Entry], pool: list[int]) -> tuple[_Entry, list[_Entry],
 @numba.njit(cache=True, nogil=True)
 def _mix(digest: int, value: int) -> int:
     mixed = np.uint64(digest ^ value) * np.uint64(0x9E3779B97F4A7C15)
-    return np.int64(mixed ^ (mixed >> np.uint64(29)))
+    return int(np.int64(mixed ^ (mixed >> np.uint64(29))))

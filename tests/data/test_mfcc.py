@@ -67,7 +67,7 @@ def test_kaldi_reads_our_conf_and_computes_the_same(kaldi, tmp_path, opts):
 
 
 def test_dither_is_seeded_and_has_kaldis_strength():
-    silence, opts = np.zeros(16000), MfccOptions()
+    silence, opts = np.zeros(20 * 16000), MfccOptions()
     assert_array_equal(mfcc(silence, opts, 1), mfcc(silence, opts, 1))
     assert (mfcc(silence, opts, 1) != mfcc(silence, opts, 2)).any()
     assert mfcc(silence, opts)[:, 0].mean() == pytest.approx(np.log(400), abs=0.03)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from chain.decode import search, word_lattice
+from chain.decode import search
 from chain.decode.search import SearchGraph, SearchOptions
 from chain.decode.weights import Weights
 from chain.decode.word_lattice import determinize
@@ -74,7 +74,8 @@ def test_lattice_has_the_best_path_of_each_word_sequence(seed, num_frames, beam)
     assert lattice.is_complete == bool(paths)
     if not paths:
         return
-    compact = determinize(lattice, beam)
+    compact, used = determinize(lattice, beam)
+    assert used == beam
     assert (compact.fst.arcs["nextstate"] > compact.fst.sources).all()
     found = lattice_paths(compact)
     by_words = {words: (graph + acoustic, ids) for words, graph, acoustic, ids in found}
@@ -128,15 +129,19 @@ def test_limits_on_active_states(opts):
     assert set(lattice.links["word"]) == {0, *loops[costs < 5]}
 
 
-def test_a_lattice_that_grows_too_much_gets_a_narrower_beam():
+@pytest.mark.parametrize("scale", [0.1, 0])
+def test_flat_scores_get_a_narrower_beam(scale):
     rng = np.random.default_rng(1)
     fst = random_graph(rng, 20, 100)
-    fst.final[:] = 0
-    lattice = SearchGraph(fst, MODEL, "graph").search(random_scores(rng, 12), NO_PRUNING)
-    with mock.patch.multiple(word_lattice, _MIN_ARC_LIMIT=200, _MAX_GROWTH=0):
-        compact = determinize(lattice, math.inf)
-    assert compact.fst.num_arcs <= 210
-    best = min(graph + acoustic for _, graph, acoustic, _ in lattice_paths(compact))
+    fst.final[:], fst.arcs["weight"] = 0, scale * fst.arcs["weight"]
+    lattice = SearchGraph(fst, MODEL, "graph").search(scale * random_scores(rng, 40), SearchOptions())
+    compact, beam = determinize(lattice, 8.0)
+    assert beam < 8
+    costs = np.full(compact.fst.num_states, np.inf)
+    costs[0] = 0
+    for source, arc, acoustic in zip(compact.fst.sources, compact.fst.arcs, compact.acoustic, strict=True):
+        costs[arc["nextstate"]] = min(costs[arc["nextstate"]], costs[source] + arc["weight"] + acoustic)
+    best = (costs + compact.fst.final + compact.final_acoustic).min()
     assert best == pytest.approx(path_cost(lattice.best_path(Weights())), abs=TOLERANCE)
 
 
