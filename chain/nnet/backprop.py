@@ -1,7 +1,8 @@
 """From the plan of a forward pass to that of its backward pass, natural-gradient statistics included.
 
-Only the chain of derivatives is on the main stream. Gradients and statistics, which nothing needs before the
-update, run beside it and fill the gaps between its kernels.
+Only the chain of derivatives is on the main stream. Gradients and projections, which nothing needs before the
+update, run beside it and fill the gaps between its kernels. Work too small for a launch of its own is
+collected, to be done for all layers at once.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from chain.nnet.buffers import FLOAT32, Buffer, View, padded
 from chain.nnet.derivs import Derivs
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import Op
+from chain.nnet.expression import Expression
 from chain.nnet.ops.activation import Activation, ActivationBackward, ForkedReluBackward
 from chain.nnet.ops.basic import Copies, Copy, Product
 from chain.nnet.ops.combine import Combine
@@ -31,14 +33,16 @@ GRADIENT_STREAM, STATISTICS_STREAM = 0, 1
 class BackwardPlan(OpList):
     """`derivs` are those of the outputs, for the caller to fill. `clearing` may run any time before `ops`.
 
-    For each side of the natural gradient, by index: its number of rows, and the products that form its J
-    after `ops`, on the minibatches that refresh it.
+    After `ops`, `copies` complete the gradients, and `samples` are ready to be measured. For each side of the
+    natural gradient, by index, `rows` is its number of rows, and `correlations` form its J.
     """
 
     derivs: dict[str, View] = field(default_factory=dict)
     clearing: list[Op] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    samples: list[Samples] = field(default_factory=list)
     rows: dict[int, int] = field(default_factory=dict)
-    correlations: dict[int, list[Product]] = field(default_factory=dict)
+    correlations: dict[int, list[Op]] = field(default_factory=dict)
 
 
 def compile_backward(network: DeviceNnet, plan: Plan, sides: Mapping[str, tuple[Side, Side]]) -> BackwardPlan:
@@ -130,8 +134,8 @@ class _Compiler:
             self._emit(Product(projection, deriv, layer.operand[:, stride:], stream=STATISTICS_STREAM))
         if layer.projects:
             inward, outward = self._sides[layer]
-            inputs = self._sample(inward, source, self._project(layer, source))
-            self._measure(inputs, self._sample(outward, deriv, projection))
+            self._sample(inward, [source], [self._project(layer, source)])
+            self._sample(outward, [deriv], [projection])
         elif layer in self._sides:
             self._sample_gradient(layer)
 
@@ -143,19 +147,15 @@ class _Compiler:
             stacked = Buffer(cols, source.cols, FLOAT32).whole
             self._emit(Product(stacked, deriv, source, transpose_a=True, stream=GRADIENT_STREAM))
             parts = [stacked.row_range(k * padded(rows), rows) for k in range(len(op.runs))]
-            copies = [Copy(layer.offset_columns(layer.gradient, k), part) for k, part in enumerate(parts)]
-            self._emit(Copies(copies, stream=GRADIENT_STREAM))
+            self.backward.copies += [
+                Copy(layer.offset_columns(layer.gradient, k), x) for k, x in enumerate(parts)
+            ]
         if layer.projects:
             inward, outward = self._sides[layer]
-            projection = self.backward.view(op.projection(self._n), self._dtype, stream=STATISTICS_STREAM)
             runs = [source.row_range(run.start, len(run)) for run in op.runs]
-            self.backward.correlations[inward.index] = [
-                Product(layer.offset_columns(inward.correlation, k), projection, run, transpose_a=True)
-                for k, run in enumerate(runs)
-            ]
+            self._sample(inward, runs, op.projection_parts())
             output = deriv.row_range(op.runs[0].start, len(op.runs[0])).col_range(0, rows)
-            outputs = self._sample(outward, output, self._project(layer, output))
-            self._measure(Samples(inward, [self._norms(run) for run in runs], projection), outputs)
+            self._sample(outward, [output], [self._project(layer, output)])
         if source.buffer.needs_deriv:
             self._derivs.send_product(source, deriv, layer.operand[:cols])
 
@@ -169,10 +169,14 @@ class _Compiler:
         )
         return projection
 
-    def _sample(self, side: Side, values: View, projection: View) -> Samples:
-        correlation = side.correlation[:, : values.cols]
-        self.backward.correlations[side.index] = [Product(correlation, projection, values, transpose_a=True)]
-        return Samples(side, [self._norms(values)], projection)
+    def _sample(self, side: Side, values: list[View], projection: list[View]) -> None:
+        """X is `values` side by side, and H is the sum of `projection`."""
+        self.backward.samples.append(Samples(side, [self._norms(view) for view in values], projection))
+        self.backward.rows[side.index], correlate = projection[0].rows, OpList()
+        h = correlate.view(Expression.sum_of(projection, self._n), self._dtype)
+        for k, view in enumerate(values):
+            correlate.ops.append(Product(side.correlation[:, k * view.cols :][:, : view.cols], h, view, True))
+        self.backward.correlations[side.index] = correlate.ops
 
     def _sample_gradient(self, layer: Layer) -> None:
         """A convolution's input side sees the rows of G, and its output side the columns of the result."""
@@ -194,13 +198,10 @@ class _Compiler:
             inward.index: [Product(inward.correlation, right, gradient, transpose_a=True)],
             outward.index: [Product(outward.correlation[:, : shape.rows], left, rest, True, True)],
         }
-        self._measure(
-            Samples(inward, [gradient], right), Samples(outward, [rest], left), stream=GRADIENT_STREAM
-        )
-
-    def _measure(self, *samples: Samples, stream: int = STATISTICS_STREAM) -> None:
-        self._emit(MeasureEnergies(samples, stream=stream))
-        self.backward.rows |= {sample.side.index: sample.projection.rows for sample in samples}
+        self.backward.rows |= {inward.index: right.rows, outward.index: left.rows}
+        # The update overwrites G while it measures the other layers.
+        samples = Samples(inward, [gradient], [right]), Samples(outward, [rest], [left])
+        self._emit(MeasureEnergies(samples, stream=GRADIENT_STREAM))
 
     def _norms(self, values: View) -> View:
         """A matrix with the same sum of squares as `values`: a tiny one, if an activation wrote them."""

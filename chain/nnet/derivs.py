@@ -24,7 +24,9 @@ class Derivs:
         self._terms: dict[Buffer, list[Piece]] = defaultdict(list)
         self._spent: set[Buffer] = set()  # derivatives that nothing reads once they have been sent on
         self._products: set[Buffer] = set()
-        self._grown: list[Buffer] = []
+        self._written: dict[
+            Buffer, View
+        ] = {}  # for each shared matrix, the rows that its first product writes
 
     def new(self, like: View, extra_cols: int = 0) -> View:
         return Buffer(like.rows, like.cols + extra_cols, self._dtype).whole
@@ -74,7 +76,14 @@ class Derivs:
 
     def clearing(self, stream: int) -> list[Clear]:
         """What must run before the backward pass."""
-        return [Clear(buffer.whole, stream=stream) for buffer in self._grown if buffer.home is None]
+        margins = []
+        for buffer, written in self._written.items():
+            end = written.row + written.rows
+            margins += [
+                buffer.whole.row_range(0, written.row),
+                buffer.whole.row_range(end, buffer.rows - end),
+            ]
+        return [Clear(margin, stream=stream) for margin in margins if margin.rows]
 
     def _accumulator(self, terms: Expression) -> tuple[View, float]:
         """A matrix M and a factor such that factor * M is `terms`, and M may be overwritten.
@@ -91,5 +100,6 @@ class Derivs:
             return self._ops.write(terms, self._dtype), 1.0
         outer = Buffer(terms.rows, terms.dim, self._dtype, dense=inner.dense)
         inner.home = outer.whole.row_range(run[0] * self._n, inner.rows)
-        self._grown.append(outer)
+        written = self._written.pop(inner, inner.whole)
+        self._written[outer] = inner.home.row_range(written.row, written.rows)
         return outer.whole, piece.scale

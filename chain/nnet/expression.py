@@ -60,6 +60,11 @@ class Expression:
         piece = Piece(view.buffer.whole.col_range(view.col, view.cols), frames)
         return cls(len(frames), num_sequences, np.zeros(view.cols, np.float32), (piece,))
 
+    @classmethod
+    def sum_of(cls, views: Sequence[View], num_sequences: int) -> Expression:
+        first, *rest = (cls.of(view, num_sequences) for view in views)
+        return sum(rest, first)
+
     @staticmethod
     def append(parts: Sequence[Expression]) -> Expression:
         starts = np.cumsum([0] + [part.dim for part in parts]).tolist()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from chain.nnet.controls import Controls
 from chain.nnet.device_nnet import DeviceNnet
-from chain.nnet.executor import Launch, in_turn
+from chain.nnet.executor import NUM_SIDE_STREAMS, Launch
 from chain.nnet.natural_gradient import NaturalGradient
 from chain.nnet.ops.orthonormal import ConstrainOrthonormal
 from chain.nnet.ops.preconditioner import FindScales, Refresh
@@ -16,7 +16,15 @@ from chain.nnet.ops.update import LAYER_LIMITS, Update
 from chain.nnet.statistics import RELU_DECAY
 from cudamatrix.device import Array
 
-_REFRESH_STREAM = 4  # apart from those that the constraint uses beside it
+_OWN_STREAM = NUM_SIDE_STREAMS  # apart from those that operations are spread over
+
+
+class Leftovers(NamedTuple):
+    """What a backward pass leaves to the update: copies, measurements, and J if there is a refresh."""
+
+    copy: Launch
+    measure: Launch
+    correlate: Launch | None
 
 
 class Updater:
@@ -43,11 +51,10 @@ class Updater:
         )
         bind = network.executor().bind
         self._find_scales = bind([FindScales(natural.all_sides)])
-        self._update = in_turn(bind([*natural.precondition(), FindScales(natural.all_sides)]), bind([update]))
-        self.pack_directions = bind([parameters.pack_directions()])
-        self._refresh = in_turn(bind([Refresh(natural.all_sides, controls.due)]), self.pack_directions)
+        self._precondition, self._update = bind(natural.precondition()), bind([update])
+        self._refresh = Refresh.bind(device, natural.all_sides, controls.due)
         self._constrain = bind([ConstrainOrthonormal(parameters)])
-        self._captured = functools.cache(self._capture)
+        self.pack_directions = bind([parameters.pack_directions()])
         self.pack_directions()
 
     def state(self) -> dict[str, Array]:
@@ -60,25 +67,36 @@ class Updater:
         }
         return own | self._velocity | self.natural_gradient.state()
 
-    def refresh_only(self) -> None:
+    def refresh_only(self, leftovers: Leftovers) -> None:
         """Let the natural gradient learn from the minibatch, and leave the network as it is."""
+        assert leftovers.correlate is not None
+        leftovers.measure()
         self._find_scales()
-        self._refresh()
+        leftovers.correlate()
+        self._refresh.solve()
+        self._refresh.install()
+        self.pack_directions()
 
-    def update(self, *, refresh: bool, constrain: bool) -> None:
-        self._captured(refresh, constrain)()
-
-    def _capture(self, refresh: bool, constrain: bool) -> Launch:
+    def update(self, leftovers: Leftovers, *, constrain: bool) -> None:
+        """Capturable. The measurements and the refresh run beside the rest."""
         device = self._network.device
-
-        def run() -> None:
-            self._update()
-            if refresh:
-                with device.side_stream(_REFRESH_STREAM):
-                    self._refresh()
-            if constrain:
-                self._constrain()
-            self._network.pack_weights()
-            device.join(_REFRESH_STREAM)
-
-        return device.capture(run)
+        with device.side_stream(_OWN_STREAM):
+            leftovers.measure()
+            self._find_scales()
+        leftovers.copy()
+        if leftovers.correlate:
+            leftovers.correlate()
+            device.join(_OWN_STREAM)
+            with device.side_stream(_OWN_STREAM):
+                self._refresh.solve()
+        self._precondition()
+        if not leftovers.correlate:
+            device.join(_OWN_STREAM)
+        self._update()
+        if constrain:
+            self._constrain()
+        self._network.pack_weights()
+        if leftovers.correlate:
+            device.join(_OWN_STREAM)
+            self._refresh.install()
+            self.pack_directions()

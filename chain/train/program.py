@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,9 @@ from chain.nnet.buffers import FLOAT32, Buffer
 from chain.nnet.compiler import Mode, compile_forward
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import NUM_SIDE_STREAMS, Launch, in_turn
-from chain.nnet.updater import Updater
+from chain.nnet.ops.basic import Copies
+from chain.nnet.ops.preconditioner import MeasureEnergies
+from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import Capacity
 from chain.objective.objective import ChainObjective
@@ -60,6 +61,7 @@ class Program:
         mode: Mode,
     ) -> None:
         self._device = device = network.device
+        self._updater = updater
         request = output_times(outputs, shape.num_frames, shape.frame_subsampling_factor)
         plan = compile_forward(network, request, shape.num_sequences, mode, updater.controls)
         self._backward = backward = (
@@ -67,7 +69,7 @@ class Program:
             if mode.training
             else BackwardPlan()
         )
-        self._executor = executor = network.executor()
+        executor = network.executor()
         self._inputs = {name: executor.array(view) for name, view in plan.inputs.items()}
         self._numerators = numerators = executor.allocate(shape.capacity.words, np.int32)
         self._objective = objective = ChainObjective(
@@ -97,7 +99,10 @@ class Program:
             executor.bind([*backward.clearing, *plan.ops]), chain, *xent, executor.bind(backward.ops)
         )
         self.run = device.capture(self._steps)
-        self._correlations: dict[frozenset[int], tuple[Launch, Launch]] = {}
+        self._copy = executor.bind([Copies(backward.copies)])
+        self._measure = executor.bind([MeasureEnergies(backward.samples)])
+        self._correlations = {side: executor.bind(ops) for side, ops in backward.correlations.items()}
+        self._updates: dict[tuple[frozenset[int], bool], Launch] = {}
 
     @property
     def rows(self) -> dict[int, int]:
@@ -109,17 +114,26 @@ class Program:
             matrix[...] = minibatch.inputs[name].reshape(matrix.shape)
         self._numerators[: minibatch.numerators.size] = minibatch.numerators
 
-    def correlate(self, sides: frozenset[int]) -> None:
-        """Form J for these sides of the natural gradient, from the latest run."""
-        if sides not in self._correlations:
-            products = [
-                op for side in sorted(sides & self.rows.keys()) for op in self._backward.correlations[side]
-            ]
-            spread = self._executor.bind(
-                replace(op, stream=i % NUM_SIDE_STREAMS) for i, op in enumerate(products)
-            )
-            self._correlations[sides] = self._device.capture(spread), spread
-        self._correlations[sides][0]()
+    def warm_up(self, due: frozenset[int]) -> None:
+        """After a run, refresh these sides of the natural gradient and change nothing else."""
+        self._updater.refresh_only(self._leftovers(due))
+
+    def update(self, due: frozenset[int], *, constrain: bool) -> None:
+        """After a run, update the network, and refresh these sides of the natural gradient."""
+        if (due, constrain) not in self._updates:
+            update = functools.partial(self._updater.update, self._leftovers(due), constrain=constrain)
+            self._updates[due, constrain] = self._device.capture(update)
+        self._updates[due, constrain]()
+
+    def _leftovers(self, due: frozenset[int]) -> Leftovers:
+        def correlate() -> None:
+            for index, side in enumerate(side for side in self._correlations if side in due):
+                with self._device.side_stream(index % NUM_SIDE_STREAMS):
+                    self._correlations[side]()
+            for stream in range(NUM_SIDE_STREAMS):
+                self._device.join(stream)
+
+        return Leftovers(self._copy, self._measure, correlate if due else None)
 
     def add_to_totals(self, totals: Array) -> None:
         """totals: float64, laid out as TOTALS. Rows of dropped sequences may have no finite cross-entropy."""

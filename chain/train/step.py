@@ -20,6 +20,7 @@ from chain.nnet.descriptor import Descriptor
 from chain.nnet.device_nnet import PRECISION_HELP, DeviceNnet, Precision
 from chain.nnet.forward import MAX_CACHED_SHAPES
 from chain.nnet.inputs import select_frames
+from chain.nnet.natural_gradient import INITIAL_REFRESHES
 from chain.nnet.nnet import Nnet
 from chain.nnet.nodes import ComponentNode, OutputNode
 from chain.nnet.ops.masks import proportion_of
@@ -151,10 +152,9 @@ class Trainer:
         if self._passes == 0:
             self._start(program)
         l2_scale = minibatch.shape.num_sequences * opts.l2_regularize_factor
-        constrain = (
-            opts.orthonormal_period > 0
-            and (self._minibatches + 1 + opts.srand) % opts.orthonormal_period == 0
-        )
+        # In step with the natural gradient's refresh, which hides it.
+        period = opts.orthonormal_period
+        constrain = period > 0 and (self._minibatches - INITIAL_REFRESHES) % period == 0
         back, interval = opts.backstitch_training_scale, opts.backstitch_training_interval
         if back and (self._minibatches - opts.srand) % interval == 0:
             self._pass(program, Rule(0, 0, -back, back, False), refresh=False, constrain=constrain)
@@ -237,8 +237,7 @@ class Trainer:
         for due in self._updater.natural_gradient.warm_up(program.rows):
             self._send(_NO_CHANGE, due)
             program.run()
-            program.correlate(due)
-            self._updater.refresh_only()
+            program.warm_up(due)
 
     def _pass(
         self,
@@ -258,9 +257,7 @@ class Trainer:
         program.run()
         if count:
             program.add_to_totals(self._totals)
-        if due:
-            program.correlate(due)
-        self._updater.update(refresh=bool(due), constrain=constrain)
+        program.update(due, constrain=constrain)
         self._passes += 1
 
     def _run(self, minibatch: Prepared, mode: Mode) -> Program:

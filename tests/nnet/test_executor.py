@@ -17,6 +17,7 @@ from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.forward import Forward
 from chain.nnet.inputs import NnetInput
 from chain.nnet.ops.activation import Activation
+from chain.nnet.ops.basic import Copies
 from chain.nnet.ops.combine import Combine
 from chain.nnet.ops.masks import proportion_of
 from chain.nnet.updater import Updater
@@ -109,6 +110,7 @@ def both_passes(nnet, device, inputs, times, deriv, precision="fp32"):
         CuMatrix(device.array(deriv.reshape(-1, deriv.shape[2])))
     )
     executor.bind(backward.ops)()
+    executor.bind([Copies(backward.copies)])()
     layers = network.parameters.trainable
     return output, {name: device.to_host(x.gradient)[:, : x.shape.cols] for name, x in layers.items()}, masks
 

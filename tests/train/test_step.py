@@ -93,7 +93,7 @@ def test_layers_with_a_factor_of_zero_stay_as_they_are(nnet, device):
 
 
 def test_self_repair_pushes_dead_and_saturated_units(nnet, device):
-    first = nnet.components["first.affine"]
+    first, nnet.components["middle.relu"].self_repair_scale = nnet.components["first.affine"], 0
     first.bias_params[:3], first.use_natural_gradient = [-100, 100, 0], False
     minibatch, biases = random_minibatch(nnet, np.random.default_rng(0)), []
     for self_repair in (True, False):
@@ -107,7 +107,7 @@ def test_self_repair_pushes_dead_and_saturated_units(nnet, device):
         )
         trainer.step(trainer.prepare(minibatch), 100)
         biases.append(trainer.nnet().components["first.affine"].bias_params[:3])
-    rows = trainer.nnet().components["first.relu"].count
+    rows = 8 * 8  # the six output frames read it from t = -3 to 18
     assert_allclose(biases[0] - biases[1], 100 * 1e-5 * rows * np.array([1, -1, 0]), atol=1e-4)
 
 

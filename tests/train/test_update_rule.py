@@ -87,14 +87,14 @@ class Reference:
         decay, back = 2 * L2 * minibatch.supervision.num_sequences, self.opts.backstitch_training_scale
         if back:
             self.add(-back * RATE * self.gradient(minibatch, frozen=True), back)
-            self.constrain(index % 4 == 3)
+            self.constrain(index % 4 == 2)
             self.add(RATE * ((1 + back) * self.gradient(minibatch) - decay * self.w), 1 + back)
         else:
             self.velocity = self.opts.momentum * self.velocity + RATE * (
                 self.gradient(minibatch) - decay * self.w
             )
             self.add((1 - self.opts.momentum) * self.velocity)
-            self.constrain(index % 4 == 3)
+            self.constrain(index % 4 == 2)
 
 
 def check_steps(device, dim, pdfs, bias, ranks, constraint, rule):

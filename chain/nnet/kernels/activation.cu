@@ -8,13 +8,17 @@
 #ifndef ELEMENT
 #define ELEMENT bf16
 #endif
+#ifndef MASKED
+#define MASKED 1
+#endif
 #ifndef WIDTH
-#define WIDTH 8
+#define WIDTH 8  // 1, or as many as fill 16 bytes
 #endif
 
 using T = ELEMENT;
 constexpr int THREADS = 256, TILE = 128, ACROSS = TILE / WIDTH, DOWN = THREADS / ACROSS;
 constexpr int ROWS_PER_BLOCK = 128;  // in the elementwise passes
+constexpr int SUM_BLOCKS = 3;        // on a multiprocessor, in the passes that sum
 constexpr int UNROLL = 4;
 enum { MEAN, SCALE, INVERSE_VARIANCE, REPAIR, MEAN_DERIV, SLOPE };  // rows of `coefficients`
 enum { COUNT, FIRST, SECOND };                                      // rows of a component's statistics
@@ -38,13 +42,23 @@ struct Statistics {
 };
 
 // WIDTH elements as they lie in memory, so that many loads can be in flight in few registers.
-struct __align__(sizeof(T) * WIDTH) Packet {
-  T values[WIDTH];
-  __device__ __forceinline__ float operator[](int j) const { return to_float(values[j]); }
+constexpr int WORDS = (sizeof(T) * WIDTH + 3) / 4;
+struct Packet {
+  unsigned words[WORDS];
+  __device__ __forceinline__ float operator[](int j) const {
+    if (sizeof(T) == 4) return __uint_as_float(words[j % WORDS]);
+    return __uint_as_float(j % 2 ? words[j / 2] & 0xffff0000u : words[j / 2] << 16);
+  }
 };
 
 __device__ __forceinline__ Packet fetch(const T* matrix, int stride, int row, int col) {
-  return *reinterpret_cast<const Packet*>(matrix + (long long)row * stride + col);
+  const T* at = matrix + (long long)row * stride + col;
+#if WIDTH > 1
+  const uint4 w = *reinterpret_cast<const uint4*>(at);
+  return {{w.x, w.y, w.z, w.w}};
+#else
+  return {{__float_as_uint(to_float(*at)) >> (32 - 8 * sizeof(T))}};
+#endif
 }
 
 __device__ __forceinline__ Packet fetch_mask(const Activation& a, int frame, int row_in_frame, int col) {
@@ -53,6 +67,23 @@ __device__ __forceinline__ Packet fetch_mask(const Activation& a, int frame, int
 }
 
 __device__ __forceinline__ float rectify(float x, float floor) { return x < floor ? floor : x; }  // keeps NaN
+
+// Calls `add(Count<N>(), row, step)` on this thread's share of the rows: N of them, `step` apart. N is GROUP
+// while that many are left, so that their loads have no branch between them and are in flight together.
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+template <int GROUP, typename Add>
+__device__ __forceinline__ void over_rows(int rows, Add add) {
+  const int step = gridDim.y * DOWN;
+  int row = blockIdx.y * DOWN + threadIdx.x / ACROSS;
+  for (; row + (GROUP - 1) * step < rows; row += GROUP * step) add(Count<GROUP>(), row, step);
+  if (GROUP > 4 && row + 3 * step < rows) add(Count<4>(), row, step), row += 4 * step;
+  if (row + step < rows) add(Count<2>(), row, step), row += 2 * step;
+  if (row < rows) add(Count<1>(), row, step);
+}
 
 // Reduces each thread's `sums` over the grid's column of blocks. Returns true in the threads that then hold
 // the `totals` of column blockIdx.x * TILE + threadIdx.x.
@@ -103,28 +134,24 @@ __device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* p
 
 // Sums r, r^2 and [r > 0] over `rows` rows, none if only stored statistics are wanted, and sets the
 // coefficients of the forward pass and of self-repair.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
     gather_statistics(Activation a, Statistics s, int rows, float* partials, unsigned* arrivals) {
   const int first_col = blockIdx.x * TILE + threadIdx.x % ACROSS * WIDTH;
   float sums[3][WIDTH] = {};
-  if (first_col < a.cols) {
-    const int step = gridDim.y * DOWN;
-    for (int row = blockIdx.y * DOWN + threadIdx.x / ACROSS; row < rows; row += UNROLL * step) {
-      Packet x[UNROLL];
+  over_rows<8>(first_col < a.cols ? rows : 0, [&](auto count, int row, int step) {
+    constexpr int N = decltype(count)::value;
+    Packet x[N];
 #pragma unroll
-      for (int u = 0; u < UNROLL; u++)
-        x[u] = fetch(a.source, a.source_stride, min(row + u * step, rows - 1), first_col);
+    for (int u = 0; u < N; u++) x[u] = fetch(a.source, a.source_stride, row + u * step, first_col);
 #pragma unroll
-      for (int u = 0; u < UNROLL; u++) {
-        if (row + u * step >= rows) break;
+    for (int u = 0; u < N; u++)
 #pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-          const float r = rectify(x[u][j], a.floor);
-          sums[0][j] += r, sums[1][j] += r * r, sums[2][j] += r > 0 ? 1.0f : 0.0f;
-        }
+      for (int j = 0; j < WIDTH; j++) {
+        const float r = rectify(x[u][j], a.floor);
+        sums[0][j] += r, sums[1][j] += r * r;
+        if (r > 0) sums[2][j] += 1;
       }
-    }
-  }
+  });
   double totals[3];
   if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
 
@@ -175,7 +202,7 @@ struct Patch {
 };
 
 // The elementwise passes go from the last row to the first, to start with what the sums left in the cache.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     activate(Activation a, const T* bypass, int bypass_stride, const int* bypass_frames, float bypass_scale,
              T* target, int target_stride, float* norms, int norms_stride) {
   const Patch p(a, true);
@@ -197,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       float y[WIDTH];
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) y[j] = (rectify(x[u][j], a.floor) - mean[j]) * scale[j];
-      if (a.mask) {
+      if (MASKED) {
         const Packet m = fetch_mask(a, p.frame, n, p.col);
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) y[j] *= m[j];
@@ -214,35 +241,31 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // Sums g and g * (r - mean), and sets the coefficients of batchnorm's backward pass.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
     gather_derivs(Activation a, const T* deriv, int deriv_stride, float* partials, unsigned* arrivals) {
   const int first_col = blockIdx.x * TILE + threadIdx.x % ACROSS * WIDTH;
-  float sums[2][WIDTH] = {};
-  if (first_col < a.cols) {
-    float mean[WIDTH];
-    load(a.coefficients + MEAN * a.cols + first_col, mean);
-    const int step = gridDim.y * DOWN;
-    for (int row = blockIdx.y * DOWN + threadIdx.x / ACROSS; row < a.rows; row += UNROLL * step) {
-      Packet x[UNROLL], d[UNROLL];
+  float sums[2][WIDTH] = {}, mean[WIDTH];
+  if (first_col < a.cols) load(a.coefficients + MEAN * a.cols + first_col, mean);
+  over_rows<4>(first_col < a.cols ? a.rows : 0, [&](auto count, int row, int step) {
+    constexpr int N = decltype(count)::value;
+    Packet x[N], d[N];
 #pragma unroll
-      for (int u = 0; u < UNROLL; u++) {
-        const int n = min(row + u * step, a.rows - 1);
-        x[u] = fetch(a.source, a.source_stride, n, first_col), d[u] = fetch(deriv, deriv_stride, n, first_col);
-      }
+    for (int u = 0; u < N; u++) {
+      x[u] = fetch(a.source, a.source_stride, row + u * step, first_col);
+      d[u] = fetch(deriv, deriv_stride, row + u * step, first_col);
+    }
 #pragma unroll
-      for (int u = 0; u < UNROLL; u++) {
-        const int n = row + u * step;
-        if (n >= a.rows) break;
-        Packet m;
-        if (a.mask) m = fetch_mask(a, n / a.rows_per_frame, n % a.rows_per_frame, first_col);
+    for (int u = 0; u < N; u++) {
+      const int n = row + u * step;
+      Packet m;
+      if (MASKED) m = fetch_mask(a, n / a.rows_per_frame, n % a.rows_per_frame, first_col);
 #pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-          const float g = a.mask ? d[u][j] * m[j] : d[u][j];
-          sums[0][j] += g, sums[1][j] += g * (rectify(x[u][j], a.floor) - mean[j]);
-        }
+      for (int j = 0; j < WIDTH; j++) {
+        const float g = MASKED ? d[u][j] * m[j] : d[u][j];
+        sums[0][j] += g, sums[1][j] += g * (rectify(x[u][j], a.floor) - mean[j]);
       }
     }
-  }
+  });
   double totals[2];
   if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
   float* coefficients = a.coefficients + blockIdx.x * TILE + threadIdx.x;
@@ -251,7 +274,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // `target` may be a.source or `deriv`: a thread reads its elements before it writes them.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     backpropagate(Activation a, const T* deriv, int deriv_stride, T* target, int target_stride, float* norms,
                   int norms_stride) {
   const Patch p(a, true);
@@ -278,11 +301,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const int n = row + u * DOWN;
       if (n >= p.end) break;
       Packet m;
-      if (a.mask) m = fetch_mask(a, p.frame, n, p.col);
+      if (MASKED) m = fetch_mask(a, p.frame, n, p.col);
       float result[WIDTH];
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) {
-        const float g = a.mask ? d[u][j] * m[j] : d[u][j];
+        const float g = MASKED ? d[u][j] * m[j] : d[u][j];
         result[j] = repair[j] + (x[u][j] <= a.floor ? 0.0f : scale[j] * g + slope[j] * x[u][j] + offset[j]);
         squares += result[j] * result[j];
       }

@@ -17,9 +17,11 @@ struct Side {
   double alpha, num_samples_history, num_minibatches_history;
 };
 
+// A matrix that is the sum of `parts` consecutive terms, of which the first gives the shape and the weights.
 struct Term {
   Block block;
   const float* weights;  // one a column, or null
+  long long parts;
 };
 
 struct Energy {
@@ -29,14 +31,20 @@ struct Energy {
 };
 
 template <int N>
-__device__ float weighted_squares(const Term& term) {
+__device__ float weighted_squares(const Term* terms) {
+  const Term term = terms[0];
   const int across = term.block.cols / N, count = term.block.rows * across;
   float sum = 0;
-#pragma unroll 4
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    const int row = i / across, col = i % across * N;
     float v[N], w[N];
-    load_at(term.block, i / across, i % across * N, v);
-    if (term.weights) load(term.weights + i % across * N, w);
+    load_at(term.block, row, col, v);
+    for (int part = 1; part < term.parts; part++) {
+      load_at(terms[part].block, row, col, w);
+#pragma unroll
+      for (int j = 0; j < N; j++) v[j] += w[j];
+    }
+    if (term.weights) load(term.weights + col, w);
 #pragma unroll
     for (int j = 0; j < N; j++) sum += v[j] * v[j] * (term.weights ? w[j] : 1.0f);
   }
@@ -47,10 +55,8 @@ __device__ float weighted_squares(const Term& term) {
 extern "C" __global__ void measure_energies(const Energy* energies, const Term* terms) {
   const Energy energy = energies[blockIdx.y];
   float sum = 0;
-  for (int i = energy.first_term; i < energy.end_term; i++) {
-    const Term term = terms[i];
-    sum += term.block.is_aligned ? weighted_squares<VECTOR>(term) : weighted_squares<1>(term);
-  }
+  for (int i = energy.first_term; i < energy.end_term; i += terms[i].parts)
+    sum += terms[i].block.is_aligned ? weighted_squares<VECTOR>(terms + i) : weighted_squares<1>(terms + i);
   sum = block_sum(sum);
   if (threadIdx.x == 0) energy.parts[blockIdx.x] = sum, *energy.rows_out = energy.rows;
 }
@@ -126,7 +132,10 @@ extern "C" __global__ void form_gram(const Side* sides, const double* due) {
   }
 }
 
-constexpr int PAIR_LANES = 8, MAX_SWEEPS = 30;
+#ifndef MAX_RANK
+#define MAX_RANK 80
+#endif
+constexpr int PAIR_LANES = 16, PER_LANE = (MAX_RANK + PAIR_LANES - 1) / PAIR_LANES, MAX_SWEEPS = 30;
 
 __device__ double pair_sum(double x) {
 #pragma unroll
@@ -157,26 +166,26 @@ __device__ void orthogonalize(double* m, int n) {
   for (int sweep = 0; sweep < MAX_SWEEPS; sweep++) {
     bool unsettled = false;
     for (int round = 0; round < players - 1; round++) {
-      for (int first = 0; first < players / 2; first += blockDim.x / PAIR_LANES) {
-        const int pair = first + threadIdx.x / PAIR_LANES;
-        const int p = pair ? (round + pair) % (players - 1) : players - 1;
-        const int q = (round + players - 1 - pair) % (players - 1);
+      for (int first = threadIdx.x / WARP_SIZE * 2; first < players / 2; first += blockDim.x / PAIR_LANES) {
+        const int pair = first + threadIdx.x / PAIR_LANES % 2, last = players - 1;
+        const int p = pair ? round + pair - (round + pair >= last ? last : 0) : last;
+        const int q = round - pair + (round < pair ? last : 0);
         const int length = pair < players / 2 && p < n ? n : 0;
-        double pp = 0, qq = 0, pq = 0;
-        for (int i = lane; i < length; i += PAIR_LANES) {
-          const double a = m[p * n + i], b = m[q * n + i];
-          pp += a * a, qq += b * b, pq += a * b;
+        double a[PER_LANE], b[PER_LANE], pp = 0, qq = 0, pq = 0;
+#pragma unroll
+        for (int k = 0, i = lane; k < PER_LANE; k++, i += PAIR_LANES) {
+          a[k] = i < length ? m[p * n + i] : 0.0, b[k] = i < length ? m[q * n + i] : 0.0;
+          pp += a[k] * a[k], qq += b[k] * b[k], pq += a[k] * b[k];
         }
         pp = pair_sum(pp), qq = pair_sum(qq), pq = pair_sum(pq);
-        if (!(pq * pq > 1e-26 * pp * qq)) continue;
-        unsettled |= pq * pq > 1e-13 * pp * qq;  // convergence is quadratic: this sweep settles the rest
+        if (!(pq * pq > 1e-22 * pp * qq)) continue;
+        unsettled |= pq * pq > 1e-10 * pp * qq;  // convergence is quadratic: this sweep settles the rest
         const double gap = qq - pp, root = sqrt(gap * gap + 4 * pq * pq);
         const double run = gap < 0 ? gap - root : gap + root, unit = rsqrt(run * run + 4 * pq * pq);
         const double c = run * unit, s = 2 * pq * unit;
-        for (int i = lane; i < length; i += PAIR_LANES) {
-          const double a = m[p * n + i], b = m[q * n + i];
-          m[p * n + i] = c * a - s * b, m[q * n + i] = s * a + c * b;
-        }
+#pragma unroll
+        for (int k = 0, i = lane; k < PER_LANE; k++, i += PAIR_LANES)
+          if (i < length) m[p * n + i] = c * a[k] - s * b[k], m[q * n + i] = s * a[k] + c * b[k];
       }
       __syncthreads();
     }
@@ -185,7 +194,7 @@ __device__ void orthogonalize(double* m, int n) {
 }
 
 // A block a side: the new spectrum, and in side.gram the matrix that takes Y / trace to the new W.
-extern "C" __global__ void __launch_bounds__(512) diagonalize(const Side* sides, const double* due, int shared_rank) {
+extern "C" __global__ void __launch_bounds__(1024) diagonalize(const Side* sides, const double* due, int shared_rank) {
   DYNAMIC_SHARED(double, shared);
   const Side side = sides[blockIdx.x];
   if (!is_due(side, due[blockIdx.x])) return;
@@ -218,15 +227,20 @@ extern "C" __global__ void __launch_bounds__(512) diagonalize(const Side* sides,
 
 // Grid (column blocks, row tiles, sides): W = side.gram Y. A thread owns GRAM_TILE rows of one column.
 extern "C" __global__ void rotate(const Side* sides, const double* due) {
+  DYNAMIC_SHARED(double, rows);  // (rank, GRAM_TILE)
   const Side side = sides[blockIdx.z];
   const int col = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * GRAM_TILE, n = side.rank;
-  if (col >= side.dim || first >= n || !is_due(side, due[blockIdx.z])) return;
+  if (blockIdx.x * blockDim.x >= side.dim || first >= n || !is_due(side, due[blockIdx.z])) return;
+  for (int i = threadIdx.x; i < n * GRAM_TILE; i += blockDim.x)
+    rows[i] = side.gram[min(first + i % GRAM_TILE, n - 1) * n + i / GRAM_TILE];
+  __syncthreads();
+  if (col >= side.dim) return;
   double sums[GRAM_TILE] = {};
-#pragma unroll 4
+#pragma unroll 8
   for (int i = 0; i < n; i++) {
     const double y = side.correlation[i * side.stride + col];
 #pragma unroll
-    for (int j = 0; j < GRAM_TILE; j++) sums[j] += side.gram[min(first + j, n - 1) * n + i] * y;
+    for (int j = 0; j < GRAM_TILE; j++) sums[j] += rows[i * GRAM_TILE + j] * y;
   }
 #pragma unroll
   for (int j = 0; j < GRAM_TILE; j++)

@@ -55,7 +55,11 @@ class _Launcher:
         source, mask = operands.source, operands.mask
         widest = 16 // source.dtype.itemsize
         aligned = vector_width(source, operands.target, mask, other, limit=widest) == widest
-        self._defines = {"ELEMENT": c_type(source.dtype), "WIDTH": widest if aligned else 1}
+        self._defines = {
+            "ELEMENT": c_type(source.dtype),
+            "WIDTH": widest if aligned else 1,
+            "MASKED": mask is not None,
+        }
         self._mask_frames = executor.device.array(operands.mask_frames.astype(np.int32)) if mask else None
         pointers = (
             address(source),

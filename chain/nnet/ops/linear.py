@@ -52,18 +52,16 @@ class PartialProducts(Op):
         return len(self.runs) * padded(self.layer.shape.rows)
 
     def output(self, num_sequences: int) -> Expression:
-        return self._sum(num_sequences, 0, self.layer.shape.rows)
+        return Expression.sum_of(self._parts(0, self.layer.shape.rows), num_sequences)
 
-    def projection(self, num_sequences: int) -> Expression:
-        return self._sum(num_sequences, self.partial_cols, self.layer.shape.rank_in)
+    def projection_parts(self) -> list[View]:
+        return self._parts(self.partial_cols, self.layer.shape.rank_in)
 
-    def _sum(self, num_sequences: int, first_col: int, cols: int) -> Expression:
-        views = [
+    def _parts(self, first_col: int, cols: int) -> list[View]:
+        return [
             self.target.row_range(run.start, len(run)).col_range(first_col + k * padded(cols), cols)
             for k, run in enumerate(self.runs)
         ]
-        first, *rest = (Expression.of(view, num_sequences) for view in views)
-        return sum(rest, first)
 
 
 def _bind(executor: Executor, target: View, source: View, weights: CuMatrix) -> Launch:

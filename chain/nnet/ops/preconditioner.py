@@ -14,7 +14,7 @@ from chain.nnet.buffers import View
 from chain.nnet.executor import KERNELS, Executor, Launch, Op, in_turn, upload_records
 from chain.nnet.ops.basic import BLOCK, block_record
 from cudamatrix.device import Array, Device
-from cudamatrix.kernel import ceil_div, load_kernel
+from cudamatrix.kernel import Kernel, ceil_div, load_kernel
 
 # Neither d nor rho falls below EPSILON, or below DELTA times the largest eigenvalue.
 EPSILON, DELTA = 1e-10, 5e-4
@@ -23,9 +23,9 @@ ROWS, ENERGY, GAMMA, TRACE = range(SUMMARY_SIZE := 4)
 
 _SOURCE = KERNELS / "natural_gradient.cu"
 _SIDE = np.dtype([("pointers", "u8", 7), ("sizes", "i4", 4), ("settings", "f8", 3)])
-_TERM = np.dtype([("block", BLOCK), ("weights", "u8")])
+_TERM = np.dtype([("block", BLOCK), ("weights", "u8"), ("parts", "i8")])
 _ENERGY = np.dtype([("pointers", "u8", 2), ("sizes", "i4", 4)])
-_GRAM_TILE = 8
+_GRAM_TILE, _USUAL_RANK = 8, 80
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +52,11 @@ class Side:
 
 
 class Samples(NamedTuple):
-    """A side's minibatch: matrices whose squares add up to |X|^2, and H."""
+    """A side's minibatch: matrices whose squares add up to |X|^2, and matrices that add up to H."""
 
     side: Side
     values: Sequence[View | Array]
-    projection: View
+    projection: Sequence[View]
 
 
 @dataclass(eq=False)
@@ -64,12 +64,13 @@ class MeasureEnergies(Op):
     samples: Sequence[Samples]
 
     def bind(self, executor: Executor) -> Launch:
-        if executor.device.is_gpu:
+        if executor.device.is_gpu and self.samples:
             return self._on_gpu(executor)
-        bound = [(side, [*map(executor.array, x)], executor.array(h)) for side, x, h in self.samples]
+        bound = [(side, [*map(executor.array, x)], [*map(executor.array, h)]) for side, x, h in self.samples]
 
         def run() -> None:
-            for side, values, h in bound:
+            for side, values, parts in bound:
+                h = sum(parts[1:], parts[0])
                 side.summary[ROWS] = len(h)
                 side.energies[0, 0] = sum(np.vecdot(x, x).sum(dtype=np.float64) for x in values)
                 side.energies[1, 0] = np.vecdot(h * side.weights, h).sum(dtype=np.float64)
@@ -77,21 +78,18 @@ class MeasureEnergies(Op):
         return run
 
     def _on_gpu(self, executor: Executor) -> Launch:
-        terms: list[tuple[tuple[int, ...], int]] = []
+        terms: list[tuple[tuple[int, ...], int, int]] = []
         energies = []
         for side, values, h in self.samples:
-            for parts, views, weights in (
-                (side.energies[0], values, 0),
-                (side.energies[1], [h], side.weights.data.ptr),
+            for row, (views, weights, parts) in enumerate(
+                [(values, 0, 1), (h, side.weights.data.ptr, len(h))]
             ):
-                pointers = parts.data.ptr, side.summary[ROWS:].data.ptr
-                energies.append((pointers, (h.rows, len(terms), len(terms) + len(views), 0)))
-                terms += [(block_record(executor.matrix(view)), weights) for view in views]
-        tables = [
-            upload_records(executor.device, np.array(*table))
-            for table in ((energies, _ENERGY), (terms, _TERM))
-        ]
-        return partial(load_kernel(_SOURCE, "measure_energies"), (ENERGY_PARTS, len(energies)), 256, *tables)
+                pointers = side.energies[row].data.ptr, side.summary[ROWS:].data.ptr
+                energies.append((pointers, (h[0].rows, len(terms), len(terms) + len(views), 0)))
+                terms += [(block_record(executor.matrix(view)), weights, parts) for view in views]
+        tables = np.array(energies, _ENERGY), np.array(terms, _TERM)
+        arguments = (upload_records(executor.device, table) for table in tables)
+        return partial(_kernel("measure_energies"), (ENERGY_PARTS, len(energies)), 256, *arguments)
 
 
 @dataclass(eq=False)
@@ -103,37 +101,41 @@ class FindScales(Op):
     def bind(self, executor: Executor) -> Launch:
         if executor.device.is_gpu and self.sides:
             table = _side_table(executor.device, self.sides, [0] * len(self.sides))
-            return partial(load_kernel(_SOURCE, "find_scales"), len(self.sides), 32, table)
+            return partial(_kernel("find_scales"), len(self.sides), 32, table)
         return in_turn(*(partial(_find_scale, side) for side in self.sides))
 
 
-@dataclass(eq=False)
-class Refresh(Op):
-    """Moves each side towards its minibatch, given J, if it is `due` and its rows are finite."""
+class Refresh(NamedTuple):
+    """Moves each side towards its minibatch, given J, if it is due and its rows are finite.
 
-    sides: Sequence[Side]
-    due: Array
+    `solve` does nearly all the work and leaves W alone, so the update can use that meanwhile.
+    """
 
-    def bind(self, executor: Executor) -> Launch:
-        device, sides = executor.device, self.sides
+    solve: Launch
+    install: Launch
+
+    @classmethod
+    def bind(cls, device: Device, sides: Sequence[Side], due: Array) -> Refresh:
         if not (device.is_gpu and sides):
-            return in_turn(*(partial(_refresh, side, self.due) for side in sides))
+            return cls(in_turn(), in_turn(*(partial(_refresh, side, due) for side in sides)))
         rank, dim = max(side.rank for side in sides), max(side.dim for side in sides)
-        scratch = device.empty((len(sides), (2 * rank + 1) * rank), np.float64)
-        args = _side_table(device, sides, [scratch[index].data.ptr for index in range(len(sides))]), self.due
-        shared_rank = min(rank, isqrt((device.shared_memory_per_block - 1024) // 8))
         tiles, count = ceil_div(rank, _GRAM_TILE), len(sides)
-        threads = min(512, 32 * ceil_div(rank, 8))
+        scratch = device.empty((count, (2 * rank + 1) * rank), np.float64)
+        args = _side_table(device, sides, [scratch[index].data.ptr for index in range(count)]), due
+        shared = min(rank, isqrt((device.shared_memory_per_block - 1024) // 8))
+        diagonalize = load_kernel(_SOURCE, "diagonalize", MAX_RANK=max(rank, _USUAL_RANK))
 
-        def run(_keep_alive: Array = scratch) -> None:
-            load_kernel(_SOURCE, "blend")((rank, count), 256, *args)
-            load_kernel(_SOURCE, "form_gram")((tiles, tiles, count), (32, _GRAM_TILE), *args)
-            load_kernel(_SOURCE, "diagonalize")(
-                count, threads, *args, shared_rank, shared_bytes=8 * shared_rank**2
-            )
-            load_kernel(_SOURCE, "rotate")((ceil_div(dim, 256), tiles, count), 256, *args)
+        def solve(_keep_alive: Array = scratch) -> None:
+            _kernel("blend")((rank, count), 128, *args)
+            _kernel("form_gram")((tiles, tiles, count), (32, _GRAM_TILE), *args)
+            diagonalize(count, min(1024, 32 * ceil_div(rank, 4)), *args, shared, shared_bytes=8 * shared**2)
 
-        return run
+        grid = ceil_div(dim, 256), tiles, count
+        return cls(solve, partial(_kernel("rotate"), grid, 256, *args, shared_bytes=8 * _GRAM_TILE * rank))
+
+
+def _kernel(name: str) -> Kernel:
+    return load_kernel(_SOURCE, name, MAX_RANK=_USUAL_RANK)
 
 
 def _side_table(device: Device, sides: Sequence[Side], scratch: Sequence[int]) -> Array:
