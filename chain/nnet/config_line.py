@@ -78,9 +78,11 @@ class ConfigLine:
     A `parse` argument is one of the functions above; its docstring tells the user what was expected.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, last_wins: bool = False) -> None:
+        """As in Kaldi, a repeated key has its first value in an nnet3 config but its last in an xconfig."""
         self.kind, rest = (*text.split(maxsplit=1), "")[:2]
-        self.values = dict(_pairs(rest.rstrip()))
+        pairs = list(_pairs(rest.rstrip()))
+        self.values = dict(pairs if last_wins else reversed(pairs))
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

@@ -106,6 +106,11 @@ def test_quoted_options_reach_the_component():
     assert (affine.rank_in, affine.alpha_out, affine.max_change) == (2, 3, 1)
 
 
+def test_a_repeated_key_means_what_it_does_in_kaldi():
+    assert nnet_from_xconfig("input name=input dim=6 dim=7").dim("input") == 7
+    assert nnet_from_config("input-node name=input dim=6 dim=7").dim("input") == 6
+
+
 @pytest.mark.parametrize(
     "line, message",
     [

@@ -58,7 +58,7 @@ def nnet_from_xconfig(
     network = _Network(seed)
     for number, content in config_lines(text):
         with located(f"{source}:{number}"):
-            network.add(ConfigLine(_substitute(content, variables or {})))
+            network.add(ConfigLine(_substitute(content, variables or {}), last_wins=True))
     with located(source):
         network.builder.nnet.check()
     return network.builder.nnet

@@ -130,10 +130,12 @@ def output_layer(layer: Layer) -> None:
     scale = line.get("orthonormal-constraint", real, 1.0)
     check(scale > 0, "the orthonormal-constraint of an output layer must be positive")
     if (bottleneck := line.get("bottleneck-dim", integer, -1)) > 0:
-        factor = {"orthonormal_constraint": scale, "param_stddev": scale / layer.dim**0.5}
-        layer.add(
-            ".linear", "Linear", linear_options, input_dim=layer.dim, output_dim=bottleneck, **factor, **rates
-        )
+        factor = rates | {
+            "orthonormal_constraint": scale,
+            "param_stddev": scale / layer.dim**0.5,
+            "max_change": 0.75,
+        }
+        layer.add(".linear", "Linear", linear_options, input_dim=layer.dim, output_dim=bottleneck, **factor)
     dim, start = line.require("dim", positive), layer.options(param_stddev=0, bias_stddev=0)
     layer.add(".affine", _AFFINE, affine_options, input_dim=layer.dim, output_dim=dim, **rates, **start)
     if line.get("include-log-softmax", boolean, True):
