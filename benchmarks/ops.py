@@ -2,8 +2,8 @@
 
     python -m benchmarks.ops [--originals FOLDER_OF_PTX_FILES]
 
-Each figure is the fewest bytes that the operation must move, over the median time of a call from Python, with
-its allocations. The exit status is 1 if one of ours is slower than a rival or below 60% of the copy.
+Each figure is the fewest bytes that the operation must move, over the median time that it takes on the GPU.
+The exit status is 1 if one of ours is slower than a rival or below 60% of the copy.
 """
 
 from __future__ import annotations
@@ -42,11 +42,17 @@ class Case:
     torch: Call | None
 
 
-def seconds(gpu: Device, call: Call, calls: int = 10, repeats: int = 9) -> float:
-    cuda, times = gpu.xp.cuda, []
+def seconds(gpu: Device, call: Call, calls: int = 10, repeats: int = 7) -> float:
+    """The GPU's time for one call. The calls queue up behind a few milliseconds of other work, so that the
+    host's speed does not count.
+    """
+    cuda, times, scratch = gpu.xp.cuda, [], gpu.empty(2**28)
+    call()
     for _ in range(repeats):
         start, stop = cuda.Event(), cuda.Event()
-        call()  # warms up, and keeps the GPU busy while the next call is queued
+        for _ in range(20):
+            gpu.fill_zero(scratch)
+        call()
         start.record()
         for _ in range(calls):
             call()
@@ -102,7 +108,6 @@ def pooling_cases(gpu: Device, originals: Any, torch: Any) -> Iterator[Case]:
 
 
 def loss_cases(gpu: Device, originals: Any, torch: Any) -> Iterator[Case]:
-    """Ours always gives all three results, so it is charged for the gradient in each row."""
     logits, scores = noise(gpu, 0, 6400, 6000), noise(gpu, 1, 6400, 6000)
     labels = (scores == scores.max(axis=1, keepdims=True)).astype(np.float32)
     if torch:
@@ -118,14 +123,14 @@ def loss_cases(gpu: Device, originals: Any, torch: Any) -> Iterator[Case]:
     yield Case(
         "cross-entropy loss",
         2 * logits.nbytes,
-        ours,
+        partial(ours, compute_grad=False),
         lambda: originals.cross_entropy_loss(logits, labels),
         lambda: torch.nn.functional.cross_entropy(x, target, reduction="sum"),
     )
     yield Case(
         "cross-entropy accuracy",
         2 * logits.nbytes,
-        ours,
+        partial(ours, compute_grad=False),
         lambda: originals.cross_entropy_correct(logits, labels),
         lambda: (x.argmax(1) == target.argmax(1)).sum(),
     )
@@ -177,9 +182,8 @@ def main() -> int:
     torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
     copy = copy_bandwidth(gpu)
     print(f"{gpu.name}: a device copy moves {copy / 1e9:,.0f} GB/s\n")
-    print(
-        "| Operation | Ours, GB/s | Of a copy | Original, GB/s | PyTorch, GB/s |\n| --- | ---: | ---: | ---: | ---: |"
-    )
+    print("| Operation | Ours, GB/s | Of a copy | Original, GB/s | PyTorch, GB/s |")
+    print("| --- | ---: | ---: | ---: | ---: |")
     missed = []
     for cases in pooling_cases, loss_cases, maximum_grad_cases, color_cases:
         for case in cases(gpu, originals, torch):

@@ -1,6 +1,6 @@
 """A camera pipeline from 16-bit sensor colour to 16-bit RED Log3G10. With W = 65535 and c = (R, G, B):
 
-1. If `difference`, R and B are stored as differences from G: R = clamp(2 * (R - 32768) + G, 0, W), and B alike.
+1. If `difference`, R and B are differences from G: R = clamp(2 * (R - 32768) + G, 0, W), and B alike.
 2. c /= W, and if `square`, c *= c.
 3. Highlights. `blend`: c = (1 - blend) * c + blend * min(c, clip). `rescale`: with u = c / clip and
    q = min(u, ceiling), c = clip * q * max(u) / max(q), which whitens a highlight and keeps its peak.
@@ -12,10 +12,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,6 +29,19 @@ _WHITE, _BLACK = 65535, 64
 _LOG_A, _LOG_B, _LOG_OFFSET = 0.224282, 155.975327, 0.01
 _LARGEST = 1e9  # of a setting, so that no product of them overflows float32
 _THREADS = 256
+# What both back ends compute with: the options with the constant factors folded in.
+_CONSTANTS = np.dtype(
+    [
+        ("matrix", "f4", (3, 4)),  # all of step 4
+        ("clip", "f4", (3, 1)),
+        ("inverse_clip", "f4", (3, 1)),
+        ("blend", "f4"),
+        ("ceiling", "f4"),
+        ("log_slope", "f4"),  # step 6 is y = log_scale * log2(v * log_slope + log_offset)
+        ("log_offset", "f4"),
+        ("log_scale", "f4"),
+    ]
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,18 +70,13 @@ class ColorOptions:
                 f"rescaling divides by clip and ceiling, so they must be at least {1 / _LARGEST:g}"
             )
 
-
-class _Constants(NamedTuple):
-    """What both back ends compute with, as float32 and in the order of the kernel's struct."""
-
-    matrix: np.ndarray  # step 4 whole: (3, 4)
-    clip: np.ndarray  # (3, 1)
-    inverse_clip: np.ndarray
-    blend: np.ndarray
-    ceiling: np.ndarray
-    log_slope: np.ndarray  # step 6: y = log_scale * log2(v * log_slope + log_offset)
-    log_offset: np.ndarray
-    log_scale: np.ndarray
+    @functools.cached_property
+    def _constants(self) -> np.ndarray:
+        matrix = _WHITE * np.array(self.matrix, np.float64) - [0, 0, 0, _BLACK]
+        clip = np.reshape(self.clip, (3, 1))
+        curve = _LOG_B * self.gain / _WHITE, _LOG_B * _LOG_OFFSET + 1, _LOG_A * math.log10(2)
+        inverse_clip = 1 / np.maximum(clip, 1 / _LARGEST)
+        return np.array((matrix, clip, inverse_clip, self.blend, self.ceiling, *curve), _CONSTANTS)
 
 
 def color_matrix(image: Any, opts: ColorOptions, *, interleaved: bool = False, out: Any = None) -> Array:
@@ -89,14 +98,6 @@ def color_matrix(image: Any, opts: ColorOptions, *, interleaved: bool = False, o
     return out
 
 
-def _constants(opts: ColorOptions) -> _Constants:
-    matrix = _WHITE * np.array(opts.matrix, np.float64) - [0, 0, 0, _BLACK]
-    clip = np.reshape(opts.clip, (3, 1))
-    curve = _LOG_B * opts.gain / _WHITE, _LOG_B * _LOG_OFFSET + 1, _LOG_A * math.log10(2)
-    values = matrix, clip, 1 / np.maximum(clip, 1 / _LARGEST), opts.blend, opts.ceiling, *curve
-    return _Constants(*(np.asarray(value, np.float32) for value in values))
-
-
 def _on_gpu(image: Array, out: Array, opts: ColorOptions, interleaved: bool) -> None:
     width = vector_width(image, out, limit=8)
     kernel = load_kernel(
@@ -108,14 +109,12 @@ def _on_gpu(image: Array, out: Array, opts: ColorOptions, interleaved: bool) -> 
         SQUARE=bool(opts.square),
         RESCALE=opts.highlights == "rescale",
     )
-    values = np.concatenate(_constants(opts), axis=None)
     groups = image.shape[1] // width
-    constants = values.view([("values", np.float32, len(values))])
-    kernel(ceil_div(groups, _THREADS), _THREADS, image, out, np.int64(groups), constants)
+    kernel(ceil_div(groups, _THREADS), _THREADS, image, out, np.int64(groups), opts._constants)
 
 
 def _on_cpu(image: np.ndarray, out: np.ndarray, opts: ColorOptions, interleaved: bool) -> None:
-    p = _constants(opts)
+    p = opts._constants
     if interleaved:
         image, out = image.reshape(-1, 3).T, out.reshape(-1, 3).T
 
@@ -127,12 +126,12 @@ def _on_cpu(image: np.ndarray, out: np.ndarray, opts: ColorOptions, interleaved:
         if opts.square:
             c *= c
         if opts.highlights == "rescale":
-            u = c * p.inverse_clip
-            c = p.clip * np.minimum(u, p.ceiling) * np.maximum(1, u.max(axis=0) / p.ceiling)
+            u = c * p["inverse_clip"]
+            c = p["clip"] * np.minimum(u, p["ceiling"]) * np.maximum(1, u.max(axis=0) / p["ceiling"])
         else:
-            c += p.blend * np.minimum(0, p.clip - c)
-        v = _gamut_toe(p.matrix[:, :3] @ c + p.matrix[:, 3:])
-        y = p.log_scale * np.log2(np.fmax(v * p.log_slope + p.log_offset, 1))
+            c += p["blend"] * np.minimum(0, p["clip"] - c)
+        v = _gamut_toe(p["matrix"][:, :3] @ c + p["matrix"][:, 3:])
+        y = p["log_scale"] * np.log2(np.fmax(v * p["log_slope"] + p["log_offset"], 1))
         out[:, pixels] = np.rint(_WHITE * np.minimum(y, 1))
 
     for_each_chunk(image.shape[1], 3, some_pixels)

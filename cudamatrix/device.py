@@ -6,6 +6,7 @@ Nothing here imports CuPy unless a GPU is asked for and a driver is present.
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -160,9 +161,7 @@ def device_of(array: Any) -> Device:
     if isinstance(array, np.ndarray):
         return CPU
     if _is_cupy(array):
-        from cudamatrix.gpu import open_gpu
-
-        return open_gpu(array.device.id)
+        return _gpu(array.data.device_id)
     raise ShapeError(f"expected a NumPy array, a CuPy array or a CuMatrix, not {type(array).__name__}")
 
 
@@ -185,9 +184,7 @@ def as_array(data: Any) -> Array:
     kind, index = data.__dlpack_device__()
     if kind in (1, 3):  # DLPack's codes for ordinary and pinned host memory
         return np.from_dlpack(data)
-    from cudamatrix.gpu import open_gpu
-
-    gpu = open_gpu(index)
+    gpu = _gpu(index)
     with gpu.selected():
         return gpu.xp.from_dlpack(data)
 
@@ -195,6 +192,13 @@ def as_array(data: Any) -> Array:
 def describe(array: Array) -> str:
     """An array's type and shape, for messages: `float32[3, 4]`."""
     return f"{array.dtype}{list(array.shape)}"
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    from cudamatrix.gpu import open_gpu
+
+    return open_gpu(index)
 
 
 def _is_cupy(array: Any) -> bool:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import cupy
@@ -96,7 +96,7 @@ class Gpu(Device):
         return event
 
     def selected(self) -> AbstractContextManager[Any]:
-        return cupy.cuda.Device(self.index)
+        return nullcontext() if runtime.getDevice() == self.index else cupy.cuda.Device(self.index)
 
     @contextmanager
     def side_stream(self, index: int) -> Iterator[None]:

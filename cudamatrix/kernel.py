@@ -121,9 +121,11 @@ def vector_width(*arrays: Any, limit: int = 4) -> int:
     for item in arrays:
         if item is not None:
             array = getattr(item, "array", item)
-            counts |= array.shape[-1] | array.data.ptr // array.itemsize
-            for size, stride in zip(array.shape[:-1], array.strides, strict=False):
-                counts |= stride // array.itemsize if size > 1 else 0
+            offsets = array.data.ptr
+            if not array.flags.c_contiguous:
+                for size, stride in zip(array.shape[:-1], array.strides, strict=False):
+                    offsets |= stride if size > 1 else 0
+            counts |= array.shape[-1] | offsets // array.itemsize
     return counts & -counts
 
 

@@ -26,12 +26,15 @@ _VALUES_PER_THREAD = 16  # and as many labels, in registers
 _MAX_GROUP = 1024
 
 
-def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[Array, Array, Array]:
+def softmax_cross_entropy(
+    logits: Any, labels: Any, *, compute_grad: bool = True
+) -> tuple[Array, Array, Array]:
     """Returns the summed loss (float64), its gradient (shaped like logits) and the correct rows (int64).
 
     logits: float32 (rows, classes).
     labels: float32 weights shaped like logits, or int32 or int64 classes (rows,). A negative class marks a
     padded row, and one past the last makes its row NaN. The two sums are 0-d arrays on the device.
+    Without `compute_grad` the gradient is None, which saves a third of the traffic.
     """
     logits, labels = as_array(logits), as_array(labels)
     device = common_device(logits, labels)
@@ -39,7 +42,8 @@ def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[Array, Array, Array
     rows = len(logits)
     with device.selected():
         logits, labels = (x if has_contiguous_rows(x) else x.copy() for x in (logits, labels))
-        grad, losses, verdicts = device.empty(logits.shape), device.empty(rows), device.empty(rows, np.int32)
+        grad = device.empty(logits.shape) if compute_grad else None
+        losses, verdicts = device.empty(rows), device.empty(rows, np.int32)
         if not device.is_gpu:
             _on_cpu(logits, labels, grad, 1.0, None, losses, verdicts)
             return np.asarray(losses.sum(dtype=np.float64)), grad, np.asarray(verdicts.sum(dtype=np.int64))

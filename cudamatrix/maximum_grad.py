@@ -17,9 +17,9 @@ def add_maximum_grad(a: Any, b: Any, c: Any, d: Any, *, slope: float = 0.2, out:
     """slope * (a + b) where d <= c, and a + b elsewhere, NaN in c or d included.
 
     This is the gradient of max(c, d) with c = slope * x and d = x, given two incoming gradients a and b.
-    All have one shape, and are all float32 or all bfloat16. c may be None, for zero. A slope of 0 gives 0 even
-    for an infinite gradient. `out` is contiguous or a matrix with contiguous rows, and may be an input; the call
-    is capturable if it is given and the inputs are laid out so too.
+    All have one shape, and are all float32 or all bfloat16. c may be None, for zero. A slope of 0 gives 0
+    even for an infinite gradient. `out` is contiguous or a matrix with contiguous rows, and may be an input.
+    The call is capturable if `out` is given and the inputs are laid out so too.
     """
     arrays = [None if x is None else as_array(x) for x in (a, b, c, d, out)]
     device, first = common_device(*arrays), arrays[0]

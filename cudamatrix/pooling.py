@@ -1,30 +1,33 @@
 """Max and average pooling of float32 NCHW images, forward and backward.
 
-Output (i, j) scans, row by row, the window of size `kernel` whose corner is (i, j) * stride - padding, and skips
-the taps outside the image. An axis of n inputs has (n + 2 * padding - kernel) // stride + 1 outputs. Each of the
-three settings is a number or a (height, width) pair, and the stride defaults to the kernel.
+Output (i, j) scans, row by row, the window of size `kernel` whose corner is (i, j) * stride - padding, and
+skips the taps outside the image. An axis of n inputs has (n + 2 * padding - kernel) // stride + 1 outputs.
+Each setting is a number or a (height, width) pair, and the stride defaults to the kernel.
 
 The backward passes add each input's terms in the scan order of the outputs, so they repeat bit for bit.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudamatrix.device import Array, as_array, common_device, describe
+from cudamatrix.device import Array, Device, as_array, common_device, describe, device_of
 from cudamatrix.errors import ShapeError
-from cudamatrix.kernel import KERNELS, ceil_div, load_kernel, vector_width
+from cudamatrix.kernel import KERNELS, Kernel, ceil_div, load_kernel, vector_width
 from cudamatrix.threads import parallel_for
 
 Pair = int | Sequence[int]
 
-_SIZES = np.dtype([("input", "i4", 2), ("output", "i4", 2), ("count_include_pad", "i4")])
+_SIZES = np.dtype("i4, i4, i4, i4, i4")
 _MAX_INDEX = 2**31 - 1024  # pixels in a plane, and threads in a launch
 _THREADS = 256
-_BACKWARD_ROWS = 2
+_BACKWARD_ROWS = 4
 
 
 class _Window(NamedTuple):
@@ -51,7 +54,7 @@ def max_pool2d_backward(
     stride: Pair | None = None,
     padding: Pair = 0,
 ) -> Array:
-    """The gradient of x, given that of the maxima and the `index` from `max_pool2d` with the same settings."""
+    """The gradient of x, given that of the maxima, and `index` from `max_pool2d` with the same settings."""
     return _backward(
         dy, _images(index, "index", np.int32), input_shape, _window(kernel, stride, padding, False)
     )
@@ -79,9 +82,9 @@ def avg_pool2d_backward(
 
 def _forward(x: Any, window: _Window, average: bool) -> tuple[Array, Array]:
     x = _images(x, "x", np.float32)
-    device, shape = common_device(x), _output_shape(x.shape, window)
+    device, shape = device_of(x), _output_shape(x.shape, window)
     y, index = device.empty(shape), None if average else device.empty(shape, np.int32)
-    _run("pool_forward", window, x, y, index)
+    _run(device, "pool_forward", window, x, y, index)
     return y, index
 
 
@@ -92,26 +95,22 @@ def _backward(dy: Any, index: Array | None, input_shape: Sequence[int], window: 
         if array.shape != shape:
             raise ShapeError(f"pooling {list(input_shape)} gives {list(shape)}, not {list(array.shape)}")
     dx = device.empty(tuple(input_shape))
-    _run("pool_backward", window, dy, dx, index)
+    _run(device, "pool_backward", window, dy, dx, index)
     return dx
 
 
-def _run(name: str, window: _Window, source: Array, result: Array, index: Array | None) -> None:
-    """Run the kernel `name`, or the CPU function of that name. An index of None means average pooling."""
-    if result.size == 0:
+def _run(device: Device, name: str, window: _Window, *arrays: Array) -> None:
+    """Run the kernel or CPU function `name` on a source, a result and an index (None for averages)."""
+    if arrays[1].size == 0:
         return
-    device, planes = common_device(result), result.shape[0] * result.shape[1]
     with device.selected():
-        arrays = [
-            None if x is None else device.xp.ascontiguousarray(x).reshape(planes, *x.shape[2:])
-            for x in (source, result, index)
-        ]
+        arrays = tuple(x if x is None or x.flags.c_contiguous else x.copy() for x in arrays)
         if device.is_gpu:
             _launch(name, window, *arrays)
             return
     from cudamatrix import pooling_cpu
 
-    function = getattr(pooling_cpu, name)
+    function, planes = getattr(pooling_cpu, name), math.prod(arrays[1].shape[:2])
     parallel_for(planes, lambda start, stop: function(*window, *_some_planes(arrays, start, stop)))
 
 
@@ -119,27 +118,28 @@ def _launch(name: str, window: _Window, source: Array, result: Array, index: Arr
     forward = name == "pool_forward"
     inputs, outputs = (source, result) if forward else (result, source)
     width = vector_width(source if forward else None, result)
-    settings = (*window.kernel, *window.stride, *window.padding)
-    kernel = load_kernel(
-        KERNELS / "pooling.cu",
-        name,
-        **dict(zip(("KH", "KW", "SH", "SW", "PH", "PW"), settings, strict=True)),
-        WIDTH=width,
-        ROWS=_BACKWARD_ROWS,
-        AVERAGE=index is None,
-    )
-    sizes = np.array((inputs.shape[1:], outputs.shape[1:], window.count_include_pad), _SIZES)
-    planes, rows, cols = result.shape
-    tiles = ceil_div(rows, 1 if forward else _BACKWARD_ROWS) * (cols // width)
-    step = _MAX_INDEX // tiles
+    kernel = _kernel(name, window, width, index is None)
+    sizes = np.array((*inputs.shape[2:], *outputs.shape[2:], window.count_include_pad), _SIZES)
+    batch, channels, rows, cols = result.shape
+    planes, tiles = batch * channels, ceil_div(rows, 1 if forward else _BACKWARD_ROWS) * (cols // width)
+    step, arrays = _MAX_INDEX // tiles, (source, result, index)
     for start in range(0, planes, step):
         count = min(step, planes - start)
-        arrays = _some_planes([source, result, index], start, start + count)
-        kernel(ceil_div(count * tiles, _THREADS), _THREADS, sizes, count, *arrays)
+        part = arrays if count == planes else _some_planes(arrays, start, start + count)
+        kernel(ceil_div(count * tiles, _THREADS), _THREADS, sizes, count, *part)
 
 
-def _some_planes(arrays: list[Array], start: int, stop: int) -> list[Array]:
-    return [None if x is None else x[start:stop] for x in arrays]
+@functools.cache
+def _kernel(name: str, window: _Window, width: int, average: bool) -> Kernel:
+    settings = (*window.kernel, *window.stride, *window.padding)
+    defines = dict(zip(("KH", "KW", "SH", "SW", "PH", "PW"), settings, strict=True))
+    return load_kernel(
+        KERNELS / "pooling.cu", name, **defines, WIDTH=width, ROWS=_BACKWARD_ROWS, AVERAGE=average
+    )
+
+
+def _some_planes(arrays: Sequence[Array], start: int, stop: int) -> Sequence[Array]:
+    return [None if x is None else x.reshape(len(x) * x.shape[1], *x.shape[2:])[start:stop] for x in arrays]
 
 
 def _images(data: Any, name: str, dtype: type) -> Array:
@@ -158,12 +158,16 @@ def _window(kernel: Pair, stride: Pair | None, padding: Pair, count_include_pad:
 
 
 def _pair(value: Pair, name: str, least: int) -> tuple[int, int]:
-    pair = tuple(value) if isinstance(value, Sequence) else (value, value)
-    if len(pair) != 2 or not all(isinstance(n, int | np.integer) and least <= n < 2**28 for n in pair):
-        raise ShapeError(f"{name} must be one or two integers from {least} to 2^28, not {value!r}")
-    return int(pair[0]), int(pair[1])
+    try:
+        height, width = map(operator.index, value if isinstance(value, Sequence) else (value, value))
+        if least <= height < 2**28 and least <= width < 2**28:
+            return height, width
+    except (TypeError, ValueError):
+        pass
+    raise ShapeError(f"{name} must be one or two integers from {least} to 2^28, not {value!r}")
 
 
+@functools.lru_cache
 def _output_shape(shape: tuple[int, ...], window: _Window) -> tuple[int, ...]:
     if len(shape) != 4 or min(shape) < 0:
         raise ShapeError(f"the input's shape must be (batch, channels, height, width), not {shape}")

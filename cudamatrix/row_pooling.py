@@ -100,7 +100,7 @@ class RowPooling:
         return matrix.array[rows].astype(np.float32, copy=False).reshape(-1, *shape)
 
     def _launch(self, name: str, **matrices: CuMatrix) -> None:
-        """One thread a vector of the last matrix. The keywords are the kernel's names for the element types."""
+        """One thread a vector of the last matrix. The keywords name the kernel's element types."""
         *_, result = matrices.values()
         width = math.gcd(self.image[2], vector_width(*matrices.values()))
         types = {key: c_type(matrix.dtype) for key, matrix in matrices.items()}

@@ -23,7 +23,7 @@
 
 constexpr float WHITE = 65535.0f, TWO_TO_23 = 8388608.0f;
 
-// The options with their constant factors folded in; see _Constants in color.py.
+// The options with their constant factors folded in; see _CONSTANTS in color.py.
 struct Constants {
   float matrix[3][4], clip[3], inverse_clip[3], blend, ceiling, log_slope, log_offset, log_scale;
 };

@@ -16,7 +16,7 @@
 #define WIDTH 4
 #endif
 #ifndef ROWS  // that one thread owns in a backward pass
-#define ROWS 2
+#define ROWS 4
 #endif
 #ifndef AVERAGE
 #define AVERAGE 0
@@ -36,9 +36,13 @@ __device__ __forceinline__ int taps_inside(int start, int kernel, int size) {
   return max(0, min(start + kernel, size) - max(start, 0));
 }
 
-__device__ __forceinline__ float divisor(const Sizes& s, int i, int j) {
-  if (s.count_include_pad) return float(KH) * KW;
-  return max(1, taps_inside(i * SH - PH, KH, s.height) * taps_inside(j * SW - PW, KW, s.width));
+// x over the number of taps of window (i, j). One Newton step rounds as `/` does for so small an integer, and
+// has none of its branches, across which the compiler moves no load.
+__device__ __forceinline__ float over_taps(float x, const Sizes& s, int i, int j) {
+  const float rows = s.count_include_pad ? KH : max(1, taps_inside(i * SH - PH, KH, s.height));
+  const float cols = s.count_include_pad ? KW : max(1, taps_inside(j * SW - PW, KW, s.width));
+  const float taps = rows * cols, inverse = __fdividef(1.0f, taps), guess = x * inverse;
+  return fabsf(guess) < INFINITY ? fmaf(fmaf(-guess, taps, x), inverse, guess) : guess;
 }
 
 // This thread's place among `planes` grids of rows by cols tiles. The launcher keeps their number below 2^31.
@@ -91,7 +95,7 @@ extern "C" __global__ void pool_forward(Sizes s, int planes, const float* __rest
   const long long out = (static_cast<long long>(tile.plane) * s.out_height + i) * s.out_width + j;
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k)
-    if (AVERAGE) result[k] /= divisor(s, i, j + k);
+    if (AVERAGE) result[k] = over_taps(result[k], s, i, j + k);
   store(y + out, result);
   if (!AVERAGE) *reinterpret_cast<decltype(best)*>(index + out) = best;
 }
@@ -125,14 +129,15 @@ extern "C" __global__ void pool_backward(Sizes s, int planes, const float* __res
   float sums[ROWS][WIDTH] = {};
 #pragma unroll UNROLL
   for (int m = 0; m < down.COUNT; ++m) {
+    const unsigned i = down.first + m;
+    const long long first = outputs + (static_cast<int>(i) * s.out_width + across.first);
 #pragma unroll UNROLL
     for (int n = 0; n < across.COUNT; ++n) {
-      const unsigned i = down.first + m, j = across.first + n;
+      const unsigned j = across.first + n;
       const bool exists = i < s.out_height && j < s.out_width;
-      const long long at = outputs + (i * s.out_width + j);
-      float gradient = exists ? dy[at] : 0.0f;
-      const int winner = !AVERAGE && exists ? index[at] : -1;
-      if (AVERAGE) gradient /= divisor(s, i, j);
+      float gradient = exists ? dy[first + n] : 0.0f;
+      const int winner = !AVERAGE && exists ? index[first + n] : -1;
+      if (AVERAGE) gradient = over_taps(gradient, s, i, j);
 #pragma unroll
       for (int r = 0; r < ROWS; ++r)
 #pragma unroll

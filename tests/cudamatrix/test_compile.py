@@ -1,4 +1,4 @@
-"""Every kernel in the repository compiles with the NVRTC that CuPy uses, for old and new cards. No GPU needed."""
+"""Every kernel in the repository compiles with CuPy's NVRTC, for old and new cards. It needs no GPU."""
 
 import subprocess
 import sys

@@ -58,6 +58,8 @@ def test_integer_labels(device, dtype):
     assert_allclose(float(loss), expected[0].sum(), rtol=1e-6)
     assert_allclose(device.to_host(grad), expected[1], atol=1e-6)
     assert int(correct) == expected[2] > 0
+    alone = softmax_cross_entropy(device.array(logits), device.array(classes), compute_grad=False)
+    assert (float(alone[0]), alone[1], int(alone[2])) == (pytest.approx(float(loss), 1e-6), None, expected[2])
     classes[5] = 12
     loss, grad, _ = on_host(device, logits, classes)
     assert np.isnan(loss)

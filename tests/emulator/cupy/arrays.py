@@ -43,6 +43,8 @@ def submit(work, arrays):
 
 
 class Pointer:
+    device_id = 0
+
     def __init__(self, array):
         self._array = array
         self.ptr = array.host.ctypes.data

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from types import SimpleNamespace
+from typing import ClassVar
 
 
 class CUDARuntimeError(RuntimeError):
@@ -40,7 +41,7 @@ class Device:
 
 
 class Stream:
-    by_pointer = weakref.WeakValueDictionary()
+    by_pointer: ClassVar = weakref.WeakValueDictionary()
     _pointers = itertools.count()
 
     def __init__(self, non_blocking=False, priority=0):
