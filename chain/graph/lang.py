@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.errors import DataError, FormatError
+from chain.graph.topology import MAX_PHONE
 from chain.io.fst import Fst, read_fst
 from chain.io.text import SymbolTable, read_lines
 
@@ -32,9 +33,10 @@ class Lang:
     @classmethod
     def read(cls, directory: str | Path) -> Lang:
         directory = Path(directory)
-        return cls(
-            directory, *(SymbolTable.read(_file(directory, name)) for name in ("phones.txt", "words.txt"))
-        )
+        phones, words = (SymbolTable.read(_file(directory, name)) for name in ("phones.txt", "words.txt"))
+        if not 1 < phones.next_id <= MAX_PHONE + 1:
+            raise FormatError(f"{directory / 'phones.txt'}: must number phones from 1 to at most {MAX_PHONE}")
+        return cls(directory, phones, words)
 
     @cached_property
     def real_phones(self) -> list[int]:
@@ -130,7 +132,11 @@ class Lang:
 
     def lexicon_fst(self, *, disambig: bool = False) -> Fst:
         """Phones to words: `L.fst`, or `L_disambig.fst`, which can be determinized."""
-        return read_fst(_file(self.directory, "L_disambig.fst" if disambig else "L.fst"))
+        path = _file(self.directory, "L_disambig.fst" if disambig else "L.fst")
+        fst = read_fst(path)
+        if fst.start < 0 or not len(_arcs_from(fst, fst.start)):
+            raise FormatError(f"{path}: accepts no words; make the folder again with chain-prepare-lang")
+        return fst
 
     @cached_property
     def _lexicon(self) -> Fst:

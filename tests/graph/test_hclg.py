@@ -111,6 +111,18 @@ def test_unusable_grammars_are_refused_and_nothing_is_written(system, tmp_path, 
     assert [path.name for path in tmp_path.iterdir()] == ["G.fst"]
 
 
+def test_an_ambiguous_grammar_with_epsilons_adds_its_paths(system):
+    lang, tree, model = system
+    cat = lang.words["cat"]
+    labels = [0, 0, cat, cat]
+    ambiguous = Fst.from_arcs(
+        [0, 0, 1, 2], [1, 2, 3, 3], labels, labels, -np.log([0.25, 0.5, 1, 1]), [np.inf] * 3 + [0]
+    )
+    plain = Fst.from_arcs([0], [1], cat, cat, -math.log(0.75), [np.inf, 0])
+    graphs = [make_hclg(lang, grammar, tree, model) for grammar in (ambiguous, plain)]
+    assert_same_language(*graphs, tolerance_per_label=ROUNDING, paths=5)
+
+
 @st.composite
 def cyclic_fsts(draw):
     """A ring with random chords. Input epsilons only lead forward, and no weight is negative."""

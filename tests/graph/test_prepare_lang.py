@@ -109,6 +109,24 @@ def test_dict_folder(tmp_path, run):
         prepare_lang(tmp_path, tmp_path / "other")
 
 
+@pytest.mark.parametrize(
+    "name, text, field, message",
+    [
+        ("phones.txt", "<eps> 0\nA 2000000000\n", "real_phones", "at most 65535"),
+        ("phones/sets.int", "1 2\n", "phone_sets", "each phone of phones.txt once"),
+        ("phones/silence.int", "999\n", "silence_phones", "phone 999 is not in"),
+        ("phones/align_lexicon.int", "2 2 AH\n", "pronunciations", ":1: expected whole numbers"),
+        ("oov.txt", "dog\n", "oov", "dog is not in words.txt"),
+        ("L.fst", "0\n", "silence_probability", "accepts no words"),
+    ],
+)
+def test_a_damaged_lang_folder_is_refused(prepare, name, text, field, message):
+    directory = prepare(LEXICON).directory
+    (directory / name).write_text(text)
+    with pytest.raises(ChainError, match=f"{name}.*{message}"):
+        getattr(Lang.read(directory), field)
+
+
 @given(st.lists(st.lists(st.sampled_from("AB"), min_size=1, max_size=3).map(tuple), min_size=1))
 def test_no_disambiguated_pronunciation_starts_another(pronunciations):
     marked = [entry.phones for entry in disambiguate([Entry("w", p) for p in pronunciations])[0]]

@@ -19,7 +19,7 @@ def read_fields(path):
 
 
 def read_part(corpus, part):
-    """A transcript line is `<s> WORDS </s> (an251-fash-b)`, and a file id is `an4_clstk/fash/an251-fash-b`."""
+    """A transcript is `<s> WORDS </s> (an251-fash-b)`, and a file id `an4_clstk/fash/an251-fash-b`."""
     transcripts = {
         name.strip("()"): " ".join(word for word in words if word not in ("<s>", "</s>"))
         for *words, name in read_fields(corpus / f"etc/an4_{part}.transcription")

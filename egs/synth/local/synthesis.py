@@ -18,7 +18,7 @@ BANDWIDTHS = np.array([90, 110, 170, 250], np.float32)
 
 
 def sonorant(ms, f1, f2, f3, voicing=1.0):
-    """A segment: milliseconds, three formants in Hz, voicing, noise, and the noise's centre and width in Hz."""
+    """A segment: milliseconds, three formants in Hz, voicing, noise, and its centre and width in Hz."""
     return (ms, f1, f2, f3, voicing, 0.0, 3000, 2000)
 
 
@@ -85,7 +85,7 @@ def speak(phones, voice, rng):
     tracks = _tracks(phones, voice, rng)
     voicing, noise, centre, width = tracks[:, 3:].T[..., None]
     formants = np.column_stack([tracks[:, :3], np.full(len(tracks), 3600 * voice.tract, np.float32)])
-    resonances = 1 / np.hypot(1, 2 * (FREQUENCIES - formants[..., None]) / BANDWIDTHS[:, None])
+    resonances = 1 / np.sqrt(1 + (2 * (FREQUENCIES - formants[..., None]) / BANDWIDTHS[:, None]) ** 2)
     tract = np.einsum("tfk,f->tk", resonances, np.float32([1, 0.55, 0.3, 0.15]))
     tract *= voicing * (1 + FREQUENCIES / 1000) ** (voice.tilt - 0.5)
     hiss = 0.25 * noise * np.exp(-0.5 * ((FREQUENCIES - centre) / width) ** 2) + voice.breath * tract
