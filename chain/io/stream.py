@@ -237,7 +237,7 @@ class Reader(ByteReader):
     def general_matrix(self, dtype: DTypeLike = np.float32) -> np.ndarray | CompressedMatrix:
         """A matrix that stays compressed if it is stored so."""
         if not self.binary:
-            rows = [row for line in re.split(rb"[\n;]", self._bracketed()) if (row := line.split())]
+            rows = [row for line in re.split(rb"[\r\n;]", self._bracketed()) if (row := line.split())]
             if len({len(row) for row in rows}) > 1:
                 raise self.error("the rows of a matrix differ in length")
             values = self.numbers([word for row in rows for word in row], dtype)

@@ -129,9 +129,9 @@ def test_memory_does_not_grow_with_the_input(folder, tool, monkeypatch):
         held.append(tracemalloc.get_traced_memory()[0])
 
     held = []
-    monkeypatch.setattr("chain.io.table.TableWriter.write", write)
     write_examples("one", {"a": random_example(0, frames=30, dim=200, compress=False)})
     (folder / "many").write_bytes((folder / "one").read_bytes() * 300)  # 24 MB
+    monkeypatch.setattr("chain.io.table.TableWriter.write", write)
     tracemalloc.start()
     assert ours(f"{tool} ark:many ark:/dev/null") == 0
     tracemalloc.stop()

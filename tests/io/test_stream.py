@@ -83,8 +83,9 @@ def test_a_false_size_is_refused_without_allocating_it(rows, cols):
     assert peak < 1 << 27
 
 
-def test_a_text_matrix_may_be_typed_on_windows(tmp_path):
-    (tmp_path / "m").write_bytes(b"\xef\xbb\xbf [\r\n 1\t2 \r\n\r\n 3 4]\r\n")
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r"])
+def test_a_text_matrix_may_be_typed_on_any_system(tmp_path, line_end):
+    (tmp_path / "m").write_bytes(b"\xef\xbb\xbf [\r\n 1\t2 \r\n\r\n 3 4]\r\n".replace(b"\r\n", line_end))
     assert read_object(tmp_path / "m", Reader.matrix).tolist() == [[1, 2], [3, 4]]
 
 
