@@ -46,8 +46,8 @@ def h_transducer(labels: list[list[int]], tree: Tree, model: TransitionModel) ->
                 if number == 0:
                     parts.append((states[-1], states[target], ids, window_labels[chosen], costs[ids]))
     final = np.append(0, np.full(num_states - 1, np.inf))
-    source, target, ilabel, olabel, weight = map(np.concatenate, zip(*parts, strict=True))
-    return Fst.from_arcs(source, target, ilabel, olabel, weight, final)
+    source, nextstate, ilabel, olabel, weight = map(np.concatenate, zip(*parts, strict=True))
+    return Fst.from_arcs(source, nextstate, ilabel, olabel, weight, final)
 
 
 def erase_disambig(fst: Fst, model: TransitionModel) -> Fst:

@@ -170,9 +170,13 @@ def _read_tuples(reader: Reader) -> np.ndarray:
         if (records["size"] != 4).any():
             raise reader.error("the transition model's states are not 32-bit integers")
         values = records["value"]
+        reader.expect("</" + token[1:])
     else:
-        values = np.array([reader.int32() for _ in range(size * width)])
-    reader.expect("</" + token[1:])
+        text, _ = reader.until(b"<")
+        reader.expect("/" + token[1:])
+        values = reader.numbers(text.split(), np.int32)
+        if len(values) != size * width:
+            raise reader.error(f"the transition model's {size} states have {len(values)} numbers in all")
     return np.ascontiguousarray(values.reshape(size, width)[:, [0, 1, 2, width - 1]], np.int32)
 
 

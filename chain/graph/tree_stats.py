@@ -16,7 +16,7 @@ class TreeStats:
 
     def __init__(self) -> None:
         self._codes: list[np.ndarray] = []
-        self._sums: list[np.ndarray] = []
+        self._sums: list[np.ndarray] = []  # each [1 + 2 dim, len(codes)]
         self._new_rows = 0
 
     def add(self, phones: np.ndarray, durations: np.ndarray, features: np.ndarray) -> None:
@@ -28,8 +28,8 @@ class TreeStats:
         pdf_class = np.ones(len(features), np.intp)
         pdf_class[np.cumsum(durations) - durations] = 0
         left, central = np.repeat(np.append(0, phones)[:-1], durations), np.repeat(phones, durations)
-        values = features.astype(np.float64)
-        sums = np.column_stack([np.ones(len(values)), values, values**2])
+        values = features.T.astype(np.float64, order="C")
+        sums = np.vstack([np.ones(len(features)), values, values**2])
         self._append(np.ravel_multi_index((left, central, pdf_class), _SHAPE), sums)
 
     def merge(self, other: TreeStats) -> None:
@@ -41,7 +41,9 @@ class TreeStats:
         if not self._codes:
             raise DataError("no utterance was aligned, so there is nothing to build a tree from")
         self._reduce()
-        return np.column_stack(np.unravel_index(self._codes[0], _SHAPE)), self._sums[0]
+        return np.column_stack(np.unravel_index(self._codes[0], _SHAPE)), np.ascontiguousarray(
+            self._sums[0].T
+        )
 
     def _append(self, codes: np.ndarray, sums: np.ndarray) -> None:
         self._codes.append(codes)
@@ -51,8 +53,7 @@ class TreeStats:
             self._reduce()
 
     def _reduce(self) -> None:
-        codes = np.concatenate(self._codes)
-        order = np.argsort(codes, kind="stable")
-        distinct, starts = np.unique(codes[order], return_index=True)
-        self._codes, self._sums = [distinct], [np.add.reduceat(np.concatenate(self._sums)[order], starts)]
+        distinct, inverse = np.unique(np.concatenate(self._codes), return_inverse=True)
+        sums = [np.bincount(inverse, np.concatenate(rows)) for rows in zip(*self._sums, strict=True)]
+        self._codes, self._sums = [distinct], [np.array(sums)]
         self._new_rows = 0

@@ -63,6 +63,7 @@ def test_another_systems_tree_is_refused(model):
         ("2 0 2 3", "7 0 2 3", "phone that its topology lacks"),
         ("2 0 2 3", "2 1 2 3", "out of range"),
         ("2 0 2 3", "1 0 0 1", "out of order"),
+        ("2 0 2 3", "2 0 2", "2 states have 7 numbers"),
         ("[ 0 ", "[ ", "4 transitions but 3"),
         ("[ 0 -", "[ 0 ", "probability outside"),
         ("<Transition> 1 0.5", "<Transition> 2 0.5", "unknown destination"),
