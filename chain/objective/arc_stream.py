@@ -2,10 +2,12 @@
 
 A block reads the whole matrix at every frame, and the path from the L2 cache to a multiprocessor bounds how fast.
 So the stream is as short as it can be made. Rows go in pairs that share their columns (see `row_blocks`), and an
-entry is 64 bits: a 16-bit column and two 24-bit weights, whose 19-bit mantissas are within 1e-6 of the graph's.
+entry is two words, each with 24 bits of one row's weight and a byte of the column. The weights have 19 bits of
+mantissa, so are within 1e-6 of the graph's. A zero is read as a subnormal number, which the GPU flushes.
 
-A slice gives each lane of a warp one pair of rows, or a part of a long pair. It is an odd number of entries and
-a closing one: (NONE, lanes to a pair, first row, second row). A lane loads two entries at a step. Slices are dealt
+A slice gives each lane of a warp one pair of rows, or a part of a long pair. It is an odd number of entries and a
+closing one, whose weights are subnormal too: their bits are the two rows (NONE on all but a pair's first lane) and,
+above the first, the bit length of the number of lanes to a pair. A lane loads two entries a step. Slices are dealt
 to the warps so that all finish together, and each lane's entries are ordered to avoid bank conflicts.
 """
 
@@ -25,30 +27,33 @@ WEIGHT_RANGE = 2.0**29  # the largest weight over the smallest that five bits of
 
 
 class ArcStream(NamedTuple):
-    words: np.ndarray  # uint64 [steps, WARP, 2]
+    words: np.ndarray  # uint32 [steps, WARP, 2 entries, 2]
     offsets: np.ndarray  # int32 [warps + 1]: each warp's first step
-    unit: float  # a weight is this times the float32 whose bits are its own, shifted left by four
+    unit: float  # a weight is this times the float32 whose bits are its word shifted right by four
 
 
 def arc_stream(matrix: RowBlocks, num_warps: int, banks: int) -> ArcStream:
     """`matrix` has blocks of two rows. Runs of `banks` lanes gather together, from that many banks."""
-    unit = 2.0 ** (math.frexp(float(matrix.weights.max(initial=2.0**-20)) * 1.0001)[1] + 95)
-    codes = ((matrix.weights.astype(np.float64) / unit).astype(np.float32).view(np.uint32) + 8 >> 4).astype(
-        np.uint64
-    )
-    entries = matrix.columns.astype(np.uint64) | codes[:, 0] << 16 | codes[:, 1] << 40
-
     slices = _slices(matrix, num_warps)
     starts, offsets = _deal(slices[:, 2], num_warps)
-    slots = np.zeros((2 * offsets[-1], WARP), np.uint64)
-    closers = (matrix.rows.astype(np.uint64) << np.array([32, 48], np.uint64)).sum(axis=1)
-    for (first, lanes, steps), start in zip(slices.tolist(), starts.tolist(), strict=True):
-        own, pairs = slots[2 * start : 2 * (start + steps)], slice(first, first + WARP // lanes)
-        own[-1] = NONE << 32
-        own[-1, ::lanes][: len(closers[pairs])] = closers[pairs]
-        own[-1] |= np.uint64(NONE | lanes << 16)
-        _schedule(entries, matrix.offsets[first : pairs.stop + 1], lanes, banks, own[:-1])
-    return ArcStream(slots.reshape(-1, 2, WARP).transpose(0, 2, 1).copy(), offsets.astype(np.int32), unit)
+    entries, columns = np.full((2 * offsets[-1], WARP), -1), np.zeros((2 * offsets[-1], WARP), np.int64)
+    closers, order = np.full((len(slices), WARP, 2), NONE), np.arange(len(matrix.columns))
+    for closer, (first, lanes, steps), start in zip(closers, slices.tolist(), starts.tolist(), strict=True):
+        turns, pairs = slice(2 * start, 2 * (start + steps) - 1), slice(first, first + WARP // lanes)
+        own = matrix.offsets[first : pairs.stop + 1]
+        _schedule(matrix.columns, own, order, lanes, banks, entries[turns], columns[turns])
+        closer[: lanes * (len(own) - 1) : lanes] = matrix.rows[pairs]
+        closer[:, 0] |= lanes.bit_length() << 16
+
+    unit = 2.0 ** (math.frexp(float(matrix.weights.max(initial=2.0**-20)) * 1.0001)[1] + 95)
+    bits = (
+        np.pad(matrix.weights / np.float64(unit), ((0, 1), (0, 0))).astype(np.float32).view(np.int32)[entries]
+    )
+    low_bytes = np.stack([columns & 0xFF, columns >> 8], axis=-1)
+    words = np.maximum(bits - (low_bytes >> 4) + 8, 0) >> 4 << 8 | low_bytes
+    words[2 * (starts + slices[:, 2]) - 1] = closers << 8
+    words = words.reshape(-1, 2, WARP, 2).transpose(0, 2, 1, 3).astype(np.uint32, order="C")
+    return ArcStream(words, offsets.astype(np.int32), unit)
 
 
 def _deal(steps: np.ndarray, num_warps: int) -> tuple[np.ndarray, np.ndarray]:
@@ -85,49 +90,52 @@ def _slices(matrix: RowBlocks, num_warps: int) -> np.ndarray:
 
 
 @numba.njit(cache=True, nogil=True)
-def _schedule(entries: np.ndarray, offsets: np.ndarray, lanes: int, banks: int, slots: np.ndarray) -> None:
-    """Place the pairs' entries in `slots` [turns, WARP], so that a turn's columns are equal or in different banks.
+def _schedule(
+    column_of: np.ndarray,
+    offsets: np.ndarray,
+    order: np.ndarray,
+    lanes: int,
+    banks: int,
+    entries: np.ndarray,
+    columns: np.ndarray,
+) -> None:
+    """Fill a slice's `entries` and `columns` [turns, WARP], so that a turn's columns seldom share a bank.
 
     Greedily: a lane takes a column that is being read anyway, or else one from the free bank that has most left.
-    Failing that it waits, if it has turns to spare. `entries` is reordered.
+    If that would slow the turn, it waits if it can. A pair's part of `order` starts with what it has taken.
     """
-    turns, mask = len(slots), np.uint64(NONE)
-    taken, left = offsets.copy(), np.zeros((WARP // banks, banks), np.int64)
-    for pair in range(len(offsets) - 1):
-        for entry in range(offsets[pair], offsets[pair + 1]):
-            left[pair * lanes // banks, np.int64(entries[entry] & mask) % banks] += 1
+    taken, left = offsets.copy(), np.zeros(banks, np.int64)
     readers, reading = np.zeros(banks, np.int64), np.zeros(banks, np.int64)
-    for turn in range(turns):
-        for run in range(WARP // banks):
+    for first in range(0, min(WARP, lanes * (len(offsets) - 1)), banks):
+        end = min(first + banks, lanes * (len(offsets) - 1))
+        for place in range(taken[first // lanes], offsets[(end - 1) // lanes + 1]):
+            left[column_of[order[place]] % banks] += 1
+        for turn in range(len(entries)):
             for bank in range(banks):
                 readers[bank], reading[bank] = 0, -1
             ways, any_column = 1, 0
-            for lane in range(run * banks, (run + 1) * banks):
-                pair, best, best_cost = lane // lanes, -1, 1 << 40
-                slots[turn, lane] = mask
-                if pair >= len(offsets) - 1:
-                    continue
-                for entry in range(taken[pair], offsets[pair + 1]):
-                    column = np.int64(entries[entry] & mask)
-                    cost = -1 if reading[column % banks] == column else readers[column % banks]
-                    cost = (cost << 24) - left[pair * lanes // banks, column % banks]
+            for lane in range(first, end):
+                pair, best, best_cost = lane // lanes, -1, 1 << 60
+                for place in range(taken[pair], offsets[pair + 1]):
+                    bank = column_of[order[place]] % banks
+                    cost = ((-1 if reading[bank] == column_of[order[place]] else readers[bank]) << 24) - left[
+                        bank
+                    ]
                     if cost < best_cost:
-                        best, best_cost = entry, cost
+                        best, best_cost = place, cost
                 if best < 0:
                     continue
-                column = np.int64(entries[best] & mask)
-                bank, spare = (
-                    column % banks,
-                    (turns - turn) * lanes - lane % lanes > offsets[pair + 1] - taken[pair],
-                )
-                if reading[bank] != column:
-                    if readers[bank] >= ways and spare:
+                entry, column = order[best], column_of[order[best]]
+                later = (len(entries) - turn - 1) * min(lanes, banks) + (pair + 1) * lanes - lane - 1
+                if reading[column % banks] != column:
+                    if readers[column % banks] >= ways and later >= offsets[pair + 1] - taken[pair]:
                         continue
-                    readers[bank], reading[bank] = readers[bank] + 1, column
-                ways, any_column = max(ways, readers[bank]), column
-                slots[turn, lane], entries[best] = entries[best], entries[taken[pair]]
+                    readers[column % banks], reading[column % banks] = readers[column % banks] + 1, column
+                ways, any_column = max(ways, readers[column % banks]), column
+                entries[turn, lane], columns[turn, lane] = entry, column
+                order[best] = order[taken[pair]]
                 taken[pair] += 1
-                left[pair * lanes // banks, bank] -= 1
-            for lane in range(run * banks, (run + 1) * banks):
-                if slots[turn, lane] == mask:
-                    slots[turn, lane] = any_column
+                left[column % banks] -= 1
+            for lane in range(first, first + banks):
+                if entries[turn, lane] < 0:
+                    columns[turn, lane] = any_column

@@ -23,6 +23,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.derivative import Derivative
 from chain.objective.lanes import (
@@ -65,10 +66,10 @@ class CpuDenominator:
         self,
         graph: DenominatorGraph,
         leak: float,
-        num_sequences: int,
-        num_frames: int,
+        batch: BatchShape,
         allocate: Callable[..., Any],
     ) -> None:
+        self._batch, (num_sequences, num_frames, _) = batch, batch
         self._graph, self._leak = graph.layout(blocked_graph, BLOCK_ROWS), leak
         self._groups, states = ceil_div(num_sequences, LANES), len(self._graph.pdfs)
         self._alphas = aligned(allocate, self._groups, num_frames + 1, states)
@@ -83,7 +84,7 @@ class CpuDenominator:
                 sequences = slice(group * LANES, (group + 1) * LANES)
                 ends, totals = _padded(lengths[sequences]), self._totals[group]
                 squares = np.zeros((int(ends.max()), LANES), np.float32)
-                rows = _flat(output, len(lengths), sequences.start)
+                rows = _flat(output, self._batch, sequences.start)
                 _forward(self._graph, self._leak, rows, ends, self._alphas[group], totals, probs, squares)
                 with np.errstate(divide="ignore", invalid="ignore"):
                     logs = np.log(totals[1 : len(squares) + 1], dtype=np.float64)
@@ -102,8 +103,8 @@ class CpuDenominator:
             np.ones(output.num_rows, np.float32) if target.row_weights is None else target.row_weights
         )
         row_weights = row_weights.reshape(-1, count)
-        if not accumulate:
-            target.deriv.array[(np.arange(len(row_weights))[:, None] >= lengths).ravel()] = 0
+        for sequence in () if accumulate else np.flatnonzero(lengths < len(row_weights)).tolist():
+            self._batch.frames(target.deriv, sequence)[lengths[sequence] :] = 0
 
         def run(start: int, stop: int) -> None:
             by_pdf, by_state = (
@@ -112,7 +113,9 @@ class CpuDenominator:
             )
             for group in range(start, stop):
                 sequences = slice(group * LANES, (group + 1) * LANES)
-                rows, deriv = (_flat(matrix, count, sequences.start) for matrix in (output, target.deriv))
+                rows, deriv = (
+                    _flat(matrix, self._batch, sequences.start) for matrix in (output, target.deriv)
+                )
                 weights = row_weights[:, sequences].copy()
                 terms = (
                     target.scales[sequences],
@@ -137,10 +140,11 @@ def _padded(lengths: np.ndarray) -> np.ndarray:
     return ends
 
 
-def _flat(matrix: CuMatrix, num_sequences: int, first_sequence: int) -> Flat:
-    size = (matrix.num_rows - 1 - first_sequence) * matrix.stride + matrix.num_cols
-    memory = np.lib.stride_tricks.as_strided(matrix.array[first_sequence], (size,), (4,))
-    return memory, num_sequences * matrix.stride, matrix.stride, matrix.num_cols
+def _flat(matrix: CuMatrix, batch: BatchShape, first_sequence: int) -> Flat:
+    frame_step, sequence_step = batch.steps
+    rows = matrix.array[first_sequence * sequence_step :]
+    memory = np.lib.stride_tricks.as_strided(rows, ((len(rows) - 1) * matrix.stride + matrix.num_cols,), (4,))
+    return memory, frame_step * matrix.stride, sequence_step * matrix.stride, matrix.num_cols
 
 
 @_compiled

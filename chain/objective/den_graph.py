@@ -82,6 +82,10 @@ class DenominatorGraph:
         """Read Kaldi's `den.fst` for a network with `num_pdfs` outputs."""
         return cls(read_fst(name), num_pdfs, str(name))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own layouts, which hold device addresses."""
+        return self.__dict__ | {"_layouts": {}}
+
     def layout(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """`build(self.factored, *arguments)`, computed once: the graph as one back end wants it."""
         key = (build, *arguments)

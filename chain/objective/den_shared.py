@@ -22,8 +22,9 @@ import numpy as np
 
 from chain.objective.arc_stream import NONE, STEP_BYTES, WEIGHT_RANGE, accesses, arc_stream
 from chain.objective.banks import WARP, lanes_by_accesses, order_by_pdfs
+from chain.objective.batch_shape import BatchShape, struct
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
-from chain.objective.derivative import Derivative, minibatch_struct, struct
+from chain.objective.derivative import Derivative
 from chain.objective.numerator import KERNELS
 from chain.objective.row_blocks import RowBlocks, row_blocks
 from cudamatrix.device import Array, Device
@@ -67,7 +68,7 @@ def choose_shape(graph: DenominatorGraph, device: Device, num_sequences: int) ->
     if states >= NONE or not graph.layout(_weights_fit):
         return None
     for sequences in (2, 1) if 2 * num_sequences > device.num_multiprocessors else (1,):
-        shape = Shape(sequences, threads, 3, states, pdfs)._replace(**TUNE)
+        shape = Shape(sequences, threads, 2, states, pdfs)._replace(**TUNE)
         if shape.shared_bytes + STATIC_SHARED_BYTES <= device.shared_memory_per_block:
             return shape
     return None
@@ -82,31 +83,32 @@ class SharedDenominator:
         leak: float,
         device: Device,
         shape: Shape,
-        num_sequences: int,
-        num_frames: int,
+        batch: BatchShape,
         allocate: Callable[..., Any],
     ) -> None:
+        self._batch, (num_sequences, num_frames, _) = batch, batch
         self._layout = layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
+        self._leak = leak
         self._threads, self._grid = shape.threads, (ceil_div(num_sequences, shape.sequences), 2)
         self._defines = {name.upper(): value for name, value in shape._asdict().items()}
         self.log_probs, self.squares = (
             allocate(num_sequences, np.float64),
             allocate(num_sequences, np.float64),
         )
-        sizes = ((num_frames + 2) * shape.states, num_frames + 2, 1, 2 * shape.threads // WARP)
+        sizes = ((num_frames + 3) * shape.states, num_frames + 3, 1, 2 * shape.threads // WARP)
         self._workspace = [allocate(num_sequences * size, np.float32) for size in sizes]
         self._history = struct(*self._workspace, self.log_probs)
         self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
-        arguments = self._graph, minibatch_struct(output, lengths), self._history
+        arguments = self._graph, self._batch.struct(output, lengths), self._history
         self._kernel("den_to_middle")(
             self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes
         )
-        self._kernel("den_meet")(len(lengths), self._threads, *arguments[1:], self.squares)
+        self._kernel("den_meet")(len(lengths), self._threads, *arguments[1:], self._leak, self.squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
-        arguments = self._graph, minibatch_struct(output, lengths), self._history, target.struct()
+        arguments = self._graph, self._batch.struct(output, lengths), self._history, target.struct()
         kernel = self._kernel("den_from_middle", c_type(target.deriv.dtype))
         kernel(self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes)
 
@@ -143,7 +145,7 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
 
 def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:
     graph, paired = _arrange(graph, shape)
-    room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
+    room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes if "X_RESIDENT" in EXTRA else -1
     matrices, arrays, resident_bytes = [], [], 0
     for pairs in paired:
         stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chain.objective.batch_shape import BatchShape, struct
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
-from chain.objective.derivative import Derivative, minibatch_struct, struct
+from chain.objective.derivative import Derivative
 from chain.objective.numerator import KERNELS
 from chain.objective.row_blocks import RowBlocks, blocked_graph
 from cudamatrix.device import Array, Device
@@ -39,10 +40,10 @@ class TiledDenominator:
         graph: DenominatorGraph,
         leak: float,
         device: Device,
-        num_sequences: int,
-        num_frames: int,
+        batch: BatchShape,
         allocate: Callable[..., Any],
     ) -> None:
+        self._batch, (num_sequences, num_frames, _) = batch, batch
         self._device, self._num_frames = device, num_frames
         self._forward, self._backward, pdfs, weights = self._layout = graph.layout(_layout, device)
         across = next((x for x in (32, 16, 8, 4) if -num_sequences % (4 * x) <= num_sequences // 4), 2)
@@ -75,7 +76,7 @@ class TiledDenominator:
         )
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
-        batch = minibatch_struct(output, lengths)
+        batch = self._batch.struct(output, lengths)
         _kernel("den_emissions")(*self._transposition, *self._common, batch)
         _kernel("den_start")(ceil_div(self._num_states * self._width, THREADS), THREADS, *self._common)
         step = self._step("den_forward", self._forward, "totals")
@@ -84,7 +85,7 @@ class TiledDenominator:
         _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self.log_probs, self.squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
-        batch = minibatch_struct(output, lengths)
+        batch = self._batch.struct(output, lengths)
         self._device.fill_zero(self._arrays["counts"])
         step = self._step("den_backward", self._backward, "leaked", batch)
         for t in reversed(range(self._num_frames)):

@@ -1,5 +1,6 @@
 """The denominator of the chain objective: the log-probability of all paths, and its derivative."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chain.errors import DataError
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_cpu import CpuDenominator
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.den_shared import SharedDenominator, choose_shape
@@ -22,16 +24,15 @@ def denominator_pass(
     graph: DenominatorGraph,
     leak: float,
     device: Device,
-    num_sequences: int,
-    num_frames: int,
+    batch: BatchShape,
     allocate: Callable[..., Any],
 ) -> DenominatorPass:
     """The fastest back end for this graph, minibatch and device."""
     if not device.is_gpu:
-        return CpuDenominator(graph, leak, num_sequences, num_frames, allocate)
-    if shape := choose_shape(graph, device, num_sequences):
-        return SharedDenominator(graph, leak, device, shape, num_sequences, num_frames, allocate)
-    return TiledDenominator(graph, leak, device, num_sequences, num_frames, allocate)
+        return CpuDenominator(graph, leak, batch, allocate)
+    if shape := choose_shape(graph, device, batch.num_sequences):
+        return SharedDenominator(graph, leak, device, shape, batch, allocate)
+    return TiledDenominator(graph, leak, device, batch, allocate)
 
 
 class DenominatorComputation:
@@ -55,11 +56,13 @@ class DenominatorComputation:
         frames = count_frames(output, graph, num_sequences)
         with device.selected():
             if lengths is None:
-                self._lengths = device.xp.full(num_sequences, frames, np.int32)
+                self._lengths = _full_lengths(device, num_sequences, frames)
             else:
                 self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
             leak = float(opts.leaky_hmm_coefficient)
-            self._pass = denominator_pass(graph, leak, device, num_sequences, frames, device.empty)
+            self._pass = denominator_pass(
+                graph, leak, device, BatchShape(num_sequences, frames), device.empty
+            )
         self._has_run = False
 
     def forward(self) -> Array:
@@ -100,6 +103,11 @@ def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) 
             f"for each of {num_sequences} sequences"
         )
     return output.num_rows // num_sequences
+
+
+@functools.lru_cache(64)
+def _full_lengths(device: Device, num_sequences: int, frames: int) -> Array:
+    return device.array(np.full(num_sequences, frames, np.int32))
 
 
 def _checked_lengths(lengths: ArrayLike, num_sequences: int, frames: int) -> np.ndarray:

@@ -1,13 +1,13 @@
-"""What a denominator pass is given and what it writes, and their structs in kernels/derivative.cuh."""
+"""What a denominator pass is given and what it writes, on any back end."""
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from chain.objective.batch_shape import struct
 from chain.objective.numerator import NumeratorComputation
 from cudamatrix.device import Array
 from cudamatrix.matrix import CuMatrix
@@ -32,6 +32,7 @@ class Derivative:
     penalty: float = 0.0
 
     def struct(self) -> np.void:
+        """`Derivative` of kernels/derivative.cuh."""
         numerator = (self.numerator.data, self.numerator.occupancy) if self.numerator else (None, None)
         strides = self.deriv.stride, self.posteriors.stride if self.posteriors else 0
         arrays = self.deriv, self.posteriors, self.scales, self.row_weights, *numerator
@@ -49,28 +50,3 @@ class DenominatorPass(Protocol):
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         """Write the derivative. It may be called again."""
-
-
-def minibatch_struct(output: CuMatrix, lengths: Array) -> np.void:
-    return struct(
-        output, lengths, output.stride, output.num_cols, len(lengths), output.num_rows // len(lengths)
-    )
-
-
-def struct(*members: Any) -> np.void:
-    """A C struct to pass to a kernel: of int, float, other structs, and device arrays or None as pointers."""
-    kinds, values = zip(*map(_member, members), strict=True)
-    return np.array([values], _struct_type(kinds))[0]
-
-
-def _member(value: Any) -> tuple[Any, Any]:
-    if isinstance(value, np.void):
-        return value.dtype, value
-    if isinstance(value, int | float):
-        return np.int32 if isinstance(value, int) else np.float32, value
-    return np.uint64, 0 if value is None else getattr(value, "array", value).data.ptr
-
-
-@functools.cache
-def _struct_type(kinds: tuple[Any, ...]) -> np.dtype:
-    return np.dtype([("", kind) for kind in kinds], align=True)

@@ -15,6 +15,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from chain.objective.batch_shape import BatchShape
 from chain.objective.numerator_batch import HEADER_WORDS, Capacity, read_record
 from cudamatrix.device import Array, Device
 from cudamatrix.kernel import load_kernel
@@ -22,6 +23,7 @@ from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
 
 KERNELS = Path(__file__).parent / "kernels"
+THREADS = 0
 ONE = 2.0**30
 NEGLIGIBLE = -25.0  # the log of a ratio that changes neither a sum in float32 nor an occupancy
 
@@ -30,42 +32,32 @@ class NumeratorComputation:
     """For batches of one shape and capacity. The other methods speak of the batch that `run` last had."""
 
     def __init__(
-        self,
-        device: Device,
-        num_sequences: int,
-        num_frames: int,
-        capacity: Capacity,
-        allocate: Callable[..., Any],
+        self, device: Device, shape: BatchShape, capacity: Capacity, allocate: Callable[..., Any]
     ) -> None:
-        self._device, self._num_sequences = device, num_sequences
-        self._threads = 1024 if capacity.cells > 256 * num_sequences * num_frames else 512
-        self.log_probs = allocate(num_sequences, np.float64)
+        self._device, self._shape = device, shape
+        self._threads = THREADS or (
+            1024 if capacity.cells > 256 * shape.num_sequences * shape.num_frames else 512
+        )
+        self.log_probs = allocate(shape.num_sequences, np.float64)
         self.occupancy = allocate(capacity.cells, np.int32)
-        self.data: Array = None
         if device.is_gpu:
-            self._workspace = allocate(capacity.cells, np.float32), *allocate((2, capacity.cells), np.float64)
+            self._workspace = [
+                allocate(capacity.cells, kind) for kind in (np.float32, np.float64, np.float64)
+            ]
 
-    def run(self, data: Array, output: CuMatrix) -> None:
+    def run(self, data: Array, lengths: Array, output: CuMatrix) -> None:
         """Fill `log_probs` and `occupancy`. `data` is a `NumeratorBatch`'s array, on the device."""
-        self.data, count = data, self._num_sequences
+        self.data, self._lengths, count = data, lengths, len(lengths)
         if self._device.is_gpu:
+            self._batch = self._shape.struct(output, lengths)
             kernel = load_kernel(KERNELS / "numerator.cu", "numerator_forward_backward")
-            kernel(
-                count,
-                self._threads,
-                data,
-                output,
-                output.stride,
-                *self._workspace,
-                self.occupancy,
-                self.log_probs,
-            )
+            kernel(count, self._threads, self._batch, data, *self._workspace, self.occupancy, self.log_probs)
             return
 
         def run_sequences(start: int, stop: int) -> None:
             for sequence in range(start, stop):
-                pdfs, rows, occupancy = self._sequence(sequence)
-                scores = np.ascontiguousarray(output.array[rows][:, pdfs])
+                pdfs, occupancy = self._sequence(sequence)
+                scores = np.ascontiguousarray(self._shape.frames(output, sequence)[: len(occupancy), pdfs])
                 self.log_probs[sequence] = _forward_backward(data, count, sequence, scores, occupancy)
 
         parallel_for(count, run_sequences, grain=4)
@@ -74,38 +66,33 @@ class NumeratorComputation:
         """posteriors = scales[n] * occupancy."""
         if self._device.is_gpu:
             kernel = load_kernel(KERNELS / "numerator.cu", "numerator_posteriors")
-            count = self._num_sequences
             kernel(
                 posteriors.num_rows,
                 128,
+                self._batch,
                 self.data,
-                count,
                 self.occupancy,
                 scales,
                 posteriors,
                 posteriors.stride,
-                posteriors.num_cols,
             )
         else:
             posteriors.set_zero()
-            self.add_occupancy(scales, np.ones((posteriors.num_rows // len(scales), len(scales))), posteriors)
+            self.add_occupancy(scales, np.ones((self._shape.num_frames, len(scales))), posteriors)
 
     def add_occupancy(self, scales: np.ndarray, row_weights: np.ndarray, matrix: CuMatrix) -> None:
         """matrix += row_weights[t, n] * scales[n] * occupancy, on the CPU."""
         for sequence in np.flatnonzero(scales).tolist():
-            pdfs, rows, occupancy = self._sequence(sequence)
+            pdfs, occupancy = self._sequence(sequence)
             factors = row_weights[: len(occupancy), sequence, None] * (scales[sequence] / ONE)
-            matrix.array[rows, pdfs] += factors * occupancy
+            self._shape.frames(matrix, sequence)[: len(occupancy), pdfs] += factors * occupancy
 
-    def _sequence(self, sequence: int) -> tuple[np.ndarray, slice, np.ndarray]:
-        """A sequence's pdfs, its rows of the output, and its occupancies."""
-        count = self._num_sequences
-        start, num_pdfs, *_, first = self.data[
-            HEADER_WORDS * sequence : HEADER_WORDS * (sequence + 1)
-        ].tolist()
-        length = int(self.data[HEADER_WORDS * count + sequence])
+    def _sequence(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
+        """A sequence's pdfs [U] and its occupancies [L, U]."""
+        start, num_pdfs, *_, first = self.data[HEADER_WORDS * sequence :][:HEADER_WORDS].tolist()
+        length = int(self._lengths[sequence])
         occupancy = self.occupancy[first : first + length * num_pdfs].reshape(length, num_pdfs)
-        return self.data[start : start + num_pdfs], slice(sequence, length * count, count), occupancy
+        return self.data[start : start + num_pdfs], occupancy
 
 
 @numba.njit(inline="always")

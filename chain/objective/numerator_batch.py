@@ -12,7 +12,7 @@ cells and scores start in the workspace. The record of a sequence of L frames is
     offsets [S + 1], arcs [A, 3]    the arcs into each state, as (other state, place of pdf, log-probability)
     offsets [S + 1], arcs [A, 3]    the arcs out of each state
 
-Floats are stored as their bits. kernels/numerator.cuh reads the same layout.
+Floats are stored as their bits. kernels/numerator.cu reads the same layout.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chain.graph.supervision import Supervision
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import count_frames, denominator_pass
 from chain.objective.derivative import Derivative
@@ -24,12 +25,14 @@ from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
 NUMERATOR_STREAM = 7
+ORDER = 0
 
 
 class ChainObjective:
     """The objective for minibatches of one shape, whose numerators fit `capacity`.
 
     All workspace comes from `allocate(shape, dtype)`, here, and holds nothing from one `run` to the next.
+    Rows are as `BatchShape` says.
     """
 
     def __init__(
@@ -41,12 +44,16 @@ class ChainObjective:
         num_frames: int,
         capacity: Capacity,
         allocate: Callable[..., Any] | None = None,
+        *,
+        batch_major: bool = False,
     ) -> None:
         allocate = allocate or device.empty
-        self._opts, self._graph, self._device, self._shape = opts, graph, device, (num_sequences, num_frames)
-        leak = float(opts.leaky_hmm_coefficient)
-        self._denominator = denominator_pass(graph, leak, device, num_sequences, num_frames, allocate)
-        self._numerator = NumeratorComputation(device, num_sequences, num_frames, capacity, allocate)
+        self._opts, self._graph, self._device = opts, graph, device
+        self._shape, batch = (num_sequences, num_frames), BatchShape(num_sequences, num_frames, batch_major)
+        self._denominator = denominator_pass(
+            graph, float(opts.leaky_hmm_coefficient), device, batch, allocate
+        )
+        self._numerator = NumeratorComputation(device, batch, capacity, allocate)
         self.scales = allocate(num_sequences, np.float32)  # each sequence's weight; 0 if it was dropped
         self.totals = allocate(4, np.float64)  # objf, l2_term, weight, dropped sequences
 
@@ -65,9 +72,14 @@ class ChainObjective:
         """
         self._check(output, deriv, posteriors)
         parts = sections(numerators, *self._shape)
-        with self._device.side_stream(NUMERATOR_STREAM):
-            self._numerator.run(numerators, output)
-        self._denominator.forward(output, parts.lengths)
+        if ORDER == 0:
+            with self._device.side_stream(NUMERATOR_STREAM):
+                self._numerator.run(numerators, parts.lengths, output)
+            self._denominator.forward(output, parts.lengths)
+        else:
+            with self._device.side_stream(NUMERATOR_STREAM):
+                self._denominator.forward(output, parts.lengths)
+            self._numerator.run(numerators, parts.lengths, output)
         self._device.join(NUMERATOR_STREAM)
         self._add_up(parts)
         if deriv is not None:

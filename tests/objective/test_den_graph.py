@@ -51,16 +51,14 @@ def test_an_arc_stream_holds_the_matrix_to_one_part_in_a_million(seed, pairs, wa
     elements, dense = random_matrix(seed, 2 * pairs)
     stream = arc_stream(row_blocks(*elements, 2), warps, banks)
     rebuilt, sums = np.full(dense.shape, np.nan), np.zeros((32, 2, 2 * pairs))
-    for words in stream.words.transpose(0, 2, 1).reshape(-1, 32):
-        fields = words.copy().view(np.uint16).reshape(32, 4)
-        if fields[0, 0] == NONE:
-            lanes = int(fields[0, 1])
-            for lane in np.flatnonzero(fields[:, 2] != NONE):
-                rebuilt[fields[lane, 2:]] = sums[lane : lane + lanes].sum(axis=0)
+    for words in stream.words.transpose(0, 2, 1, 3).reshape(-1, 32, 2):
+        if 0 < (lane_bits := words[0, 0] >> 24) < 8:
+            for lane in np.flatnonzero(words[:, 1] >> 8 != NONE):
+                rebuilt[words[lane] >> 8 & NONE] = sums[lane : lane + 2 ** (lane_bits - 1)].sum(axis=0)
             sums[:] = 0
         else:
-            codes = np.stack([words >> 16 & 0xFFFFFF, words >> 40], axis=1).astype(np.uint32)
-            sums[np.arange(32), :, fields[:, 0]] += (codes << 4).view(np.float32).astype(float) * stream.unit
+            weights = np.where(words >> 27, (words >> 4).view(np.float32).astype(float) * stream.unit, 0)
+            sums[np.arange(32), :, (words & 0xFF) @ [1, 256]] += weights
     assert_allclose(rebuilt, dense, rtol=1.1e-6)
 
 

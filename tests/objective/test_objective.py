@@ -150,6 +150,23 @@ def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
     assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv))
 
 
+def test_batch_major_rows(back_end):
+    rng, order = np.random.default_rng(6), np.arange(12).reshape(4, 3).T.ravel()
+    supervision, output, weights = (
+        random_supervision(rng, [4, 2, 3], PDFS),
+        random_output(rng, 12, PDFS),
+        rng.random(12),
+    )
+    results = []
+    for batch_major, rows in ((False, slice(None)), (True, order)):
+        batch = NumeratorBatch.from_supervision(supervision, weights)
+        matrices = [CuMatrix(back_end.array(output[rows])) for _ in range(3)]
+        objective = ChainObjective(OPTS, GRAPH, back_end, 3, 4, batch.capacity, batch_major=batch_major)
+        objective.run(back_end.array(batch.data), *matrices)
+        results.append(np.hstack([back_end.to_host(matrix.array) for matrix in matrices]))
+    assert_array_equal(results[0][order], results[1])
+
+
 def chain_of(labels, **changes):
     arcs = {"source": range(len(labels)), "nextstate": range(1, len(labels) + 1), "ilabel": labels} | changes
     return Fst.from_arcs(**arcs, olabel=labels, weight=0.0, final=[np.inf] * max(arcs["nextstate"]) + [0])

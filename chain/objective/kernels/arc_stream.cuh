@@ -6,7 +6,7 @@
 #define SEQUENCES 2
 #endif
 #ifndef DEPTH
-#define DEPTH 3  // loads in flight for each thread
+#define DEPTH 2  // steps to a batch
 #endif
 
 #define FOR_SEQUENCES(j) _Pragma("unroll") for (int j = 0; j < SEQUENCES; ++j)
@@ -18,29 +18,27 @@ struct ArcStream {
   int resident_warps;  // so many warps' streams are copied to shared memory
 };
 
-constexpr unsigned NONE = 0xffff, WEIGHT_BITS = 0x0ffffff0;
+constexpr unsigned NONE = 0xffff;
 
 // The address `BYTES` times the low or HIGH half of `word` past `base`, in one instruction.
 template <unsigned BYTES, bool HIGH = false>
 __device__ __forceinline__ float* indexed(float* base, unsigned word) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610 && !defined(X_NODP)
-  const unsigned address = __dp2a_lo(word, BYTES << 8 * HIGH, unsigned(__cvta_generic_to_shared(base)));
-  return static_cast<float*>(__cvta_shared_to_generic(address));
+  return reinterpret_cast<float*>(reinterpret_cast<char*>(base) + __dp2a_lo(word, BYTES << 8 * HIGH, 0u));
 #else
   return base + (HIGH ? word >> 16 : word & NONE) * (BYTES / sizeof(float));
 #endif
 }
 
-// A word that will not be wanted again until the next frame should not push others out of the L1 cache.
 __device__ __forceinline__ uint4 load_once(const uint4* address) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700 && !defined(X_ALLOC)
+#if defined(__CUDA_ARCH__) && defined(X_LD)
   uint4 w;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile(X_LD ".v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
                : "l"(address));
   return w;
 #else
-  return __ldg(address);
+  return *address;
 #endif
 }
 
@@ -50,19 +48,18 @@ struct RowPair {
   float first[SEQUENCES] = {}, second[SEQUENCES] = {};
 
   __device__ __forceinline__ void add(unsigned low, unsigned high, float unit, const float (&x)[SEQUENCES]) {
-    const float w0 = __uint_as_float(__funnelshift_r(low, high, 12) & WEIGHT_BITS) * unit;
-    const float w1 = __uint_as_float(high >> 4 & WEIGHT_BITS) * unit;
+    const float w0 = __uint_as_float(low >> 4) * unit, w1 = __uint_as_float(high >> 4) * unit;
     FOR_SEQUENCES(j) first[j] += w0 * x[j], second[j] += w1 * x[j];
   }
 
-  __device__ __forceinline__ void finish(unsigned lanes, unsigned rows, float* product) {
-    for (unsigned other = lanes / 2; __any_sync(FULL_MASK, other); other /= 2) {
+  __device__ __forceinline__ void finish(unsigned low, unsigned high, float* product) {
+    for (unsigned other = (1u << (low >> 24)) / 4; __any_sync(FULL_MASK, other); other /= 2) {
       FOR_SEQUENCES(j) {
         first[j] += __shfl_xor_sync(FULL_MASK, first[j], other);
         second[j] += __shfl_xor_sync(FULL_MASK, second[j], other);
       }
     }
-    if (rows != NONE) store(indexed<BYTES>(product, rows), first), store(indexed<BYTES, true>(product, rows), second);
+    if (high >> 8 != NONE) store(indexed<BYTES>(product, low >> 8), first), store(indexed<BYTES>(product, high >> 8), second);
     FOR_SEQUENCES(j) first[j] = second[j] = 0;
   }
 };
@@ -78,47 +75,76 @@ struct WarpStream {
     const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP_SIZE, 0);  // so that the compiler knows it is uniform
     first = stream.offsets[warp] * WARP_SIZE, steps = stream.offsets[warp + 1] - stream.offsets[warp];
     resident = warp < stream.resident_warps;
+#ifdef X_RESIDENT
 #pragma unroll 4
     for (int i = threadIdx.x; i < stream.offsets[stream.resident_warps] * WARP_SIZE; i += blockDim.x)
       shared[i] = stream.words[i];
+#endif
     __syncthreads();
   }
 
   // product = matrix * vector, both [state, sequence]. It touches them only after a barrier of its own.
   __device__ __forceinline__ void multiply(float* vector, float* product) const {
-    uint4 ahead[DEPTH];
-    const int idle = DEPTH - 1 - (steps + DEPTH - 1) % DEPTH;  // steps of zeros ahead of the stream make whole rounds
+    uint4 batch[DEPTH];
+    const int idle = steps ? DEPTH - 1 - (steps - 1) % DEPTH : DEPTH;  // steps of zeros ahead of the stream fill its first batch
     const int start = first - idle * WARP_SIZE + int(threadIdx.x % WARP_SIZE);
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
-      ahead[d] = uint4{};
-      if (d >= idle && steps > 0) ahead[d] = resident ? shared[start + d * WARP_SIZE] : load_once(stream.words + start + d * WARP_SIZE);
+      batch[d] = uint4{};
+#ifdef X_RESIDENT
+      if (d >= idle && resident) batch[d] = shared[start + d * WARP_SIZE]; else
+#endif
+      if (d >= idle) batch[d] = load_once(stream.words + start + d * WARP_SIZE);
     }
     __syncthreads();
-    if (resident)
-      run<true>(ahead, shared + start, vector, product);
-    else
-      run<false>(ahead, stream.words + start, vector, product);
+#ifdef X_RESIDENT
+    if (resident) run<true>(batch, shared + start, vector, product); else
+#endif
+    run<false>(batch, stream.words + start, vector, product);
   }
 
   template <bool RESIDENT>
-  __device__ __forceinline__ void run(uint4 (&ahead)[DEPTH], const uint4* next, float* vector, float* product) const {
+  __device__ __forceinline__ void run(uint4 (&even)[DEPTH], const uint4* next, float* vector, float* product) const {
     RowPair sums;
+    uint4 odd[DEPTH] = {};
 #pragma unroll 1
-    for (int left = steps; left > 0;) {
-      left -= DEPTH, next += DEPTH * WARP_SIZE;
+    for (int left = steps - DEPTH;; left -= 2 * DEPTH, next += 2 * DEPTH * WARP_SIZE) {
+      use<RESIDENT>(even, odd, next + DEPTH * WARP_SIZE, left > 0, sums, vector, product);
+      if (left <= 0) break;
+      use<RESIDENT>(odd, even, next + 2 * DEPTH * WARP_SIZE, left > DEPTH, sums, vector, product);
+      if (left <= DEPTH) break;
+    }
+  }
+
+  // Adds one batch while the next loads. A warp cannot wait for some of its loads without waiting for all that
+  // it has issued, so the next batch is asked for only once this one has been touched.
+  template <bool RESIDENT>
+  __device__ __forceinline__ void use(const uint4 (&batch)[DEPTH], uint4 (&following)[DEPTH], const uint4* next, bool more,
+                                      RowPair& sums, float* vector, float* product) const {
+    float x[DEPTH][SEQUENCES], y[DEPTH][SEQUENCES];
+    auto gather = [&](int d) {
+      const uint4& w = batch[d];
+      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.x, w.y, 0x40)), x[d]);
+      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.z, w.w, 0x40)), y[d]);
+    };
+    if (more && batch[0].x != ~0u) {  // no word is all ones
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) {
-        uint4& w = ahead[d];
-        const bool closes = __any_sync(FULL_MASK, (w.z & NONE) == NONE);
-        float x[SEQUENCES], y[SEQUENCES];
-        load(indexed<RowPair::BYTES>(vector, w.x), x);
-        load(indexed<RowPair::BYTES>(vector, closes ? 0 : w.z), y);
-        sums.add(w.x, w.y, stream.unit, x);
-        sums.add(w.z, w.w, closes ? 0 : stream.unit, y);
-        if (closes) sums.finish(w.z >> 16, w.w, product);
-        if (left > 0) w = RESIDENT ? next[d * WARP_SIZE] : load_once(next + d * WARP_SIZE);
-      }
+      for (int d = 0; d < DEPTH; ++d) following[d] = RESIDENT ? next[d * WARP_SIZE] : load_once(next + d * WARP_SIZE);
+    }
+    __syncwarp();  // keeps the compiler from delaying those loads
+#ifdef X_BATCH
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) gather(d);
+#endif
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      const uint4& w = batch[d];
+#ifndef X_BATCH
+      gather(d);
+#endif
+      sums.add(w.x, w.y, stream.unit, x[d]);
+      sums.add(w.z, w.w, stream.unit, y[d]);
+      if (__any_sync(FULL_MASK, w.z - (1 << 24) < 7 << 24)) sums.finish(w.z, w.w, product);
     }
   }
 };

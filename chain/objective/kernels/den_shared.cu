@@ -38,6 +38,14 @@ __device__ __forceinline__ T* own(T* array) {
   return array + threadIdx.x;
 }
 
+#ifdef X_CS
+#define LD(p) __ldcs(p)
+#define ST(p, v) __stcs(p, v)
+#else
+#define LD(p) __ldg(p)
+#define ST(p, v) (*(p) = (v))
+#endif
+
 struct Graph {
   ArcStream matrices[2];  // W and its transpose
   const uint2* links;     // entry pdf | loop pdf << 16, and the loop's weight
@@ -46,7 +54,7 @@ struct Graph {
 };
 
 // A sequence of L frames meets at m = L / 2. Slot t holds time t <= m of the forward pass, and slot t + 1 holds
-// time t >= m of the backward pass.
+// time t >= m of the backward pass. The last slot takes what a finished sequence goes on saving.
 struct History {
   float* values;    // [sequence, slot, state]
   float* scales;    // [sequence, slot]: 1 / A or 1 / D
@@ -64,6 +72,7 @@ struct Frame {
   Occupancy numerator;
   RowDerivative derivative;
   float other_total, posterior_scale;
+  float* saved;  // where the first launch saves the values that the step starts from
   bool active;  // a sequence that has finished keeps running on its frame 0, and writes nothing
 };
 
@@ -93,7 +102,7 @@ struct Emissions {
 // Asks for at most SIZE floats to be brought into the L2 cache.
 template <int SIZE>
 __device__ __forceinline__ void prefetch(const void* start, int size = SIZE) {
-#if defined(__CUDA_ARCH__) && !defined(X_NOPREFETCH)
+#if defined(__CUDA_ARCH__) && defined(X_PREFETCH)
 #pragma unroll
   for (int i = 0; i < SIZE; i += THREADS * X_PF)
     if (i + threadIdx.x * X_PF < size)
@@ -129,7 +138,7 @@ struct Sweep {
   }
   __device__ static int num_steps(int length) { return (length + (FORWARD == SECOND)) / 2; }
   __device__ static int first_time(int length) { return SECOND ? length / 2 : FORWARD ? 0 : length; }
-  __device__ long long slot(int j, int index) const { return sequence(j) * (batch.num_frames + 2LL) + index; }
+  __device__ long long slot(int j, int index) const { return sequence(j) * (batch.num_frames + 3LL) + index; }
   __device__ const Frame* frames(int step) const { return ring[step & 3]; }
   __device__ float* own_other(int state) const { return other + (threadIdx.x + state) * SEQUENCES; }
   __device__ void swap_buffers() {
@@ -148,10 +157,15 @@ struct Sweep {
     const long long row = batch.row(t, n);
     frame.active = active, frame.output = batch.frame(t, n);
     frame.values = history.values + slot(j, t) * STATES, frame.scale = history.scales + slot(j, t + 1);
-    if (!SECOND) return;
+    if (!SECOND) {
+      const int time = FORWARD ? step : frames - step;
+      const bool wanted = exists(j) && step <= num_steps(frames);
+      frame.saved = history.values + slot(j, wanted ? time + !FORWARD : batch.num_frames + 2) * STATES;
+      return;
+    }
     frame.deriv = target.deriv + row * target.deriv_stride;
     frame.posteriors = active && target.posteriors ? target.posteriors + row * target.posteriors_stride : nullptr;
-    frame.derivative = RowDerivative(target, row, target.scales[n]);
+    frame.derivative = RowDerivative(target, batch, t, n);
     frame.other_total = 1 / history.scales[slot(j, t + 1)], frame.posterior_scale = target.scales[n] / ONE;
     Occupancy used = active && target.numerators ? sequence_occupancy(target.numerators, target.occupancy, n) : Occupancy{};
     used.values += t * used.num_pdfs;
@@ -198,7 +212,7 @@ struct Sweep {
       if (!SECOND && frame[j].active) squares[j] += square;
       if (SECOND && frame[j].posteriors) {
         float* posteriors = own(frame[j].posteriors);
-        FOR_PDFS(k, pdf) posteriors[pdf] = 0;
+        FOR_PDFS(k, pdf) ST(posteriors + pdf, 0.0f);
       }
     }
   }
@@ -227,9 +241,9 @@ struct Sweep {
       const int* count = counts(table) + j * PDFS + threadIdx.x;
       DERIV* deriv = own(frame[j].deriv);
       if (target.numerators) {
-        FOR_PDFS(k, pdf) deriv[pdf] = from_float<DERIV>(derivative(count[pdf], read[j][k]));
+        FOR_PDFS(k, pdf) ST(deriv + pdf, from_float<DERIV>(derivative(count[pdf], read[j][k])));
       } else {
-        FOR_PDFS(k, pdf) deriv[pdf] = from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]);
+        FOR_PDFS(k, pdf) ST(deriv + pdf, from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]));
       }
     }
   }
@@ -252,15 +266,13 @@ struct Sweep {
     FOR_SEQUENCES(i) sums[i] = __shfl_sync(FULL_MASK, sum, i * HALF), overlap[i] *= sums[i];
   }
 
+  // Saving is slow, so it is spread through other work.
+  __device__ __forceinline__ void save(float* const (&saved)[SEQUENCES], int k) const {
+    FOR_SEQUENCES(j) if (!SECOND) ST(saved[j] + k * THREADS, value[k][j]);
+  }
+
   __device__ __forceinline__ void forward(const WarpStream& matrix, int steps) {
     const float* initial = own(graph.initial);
-    FOR_SEQUENCES(j) {
-      float* saved = own(history.values + slot(j, first_time(length(j))) * STATES);
-      FOR_STATES(k, state) {
-        value[k][j] = (SECOND ? saved[state] : __ldg(initial + state)) + graph.leak * __ldg(initial + state);
-        if (!SECOND && exists(j)) saved[state] = __ldg(initial + state);
-      }
-    }
     FOR_STATES(k, state) store(own_other(state), value[k]);
     for (int step = 0; step < steps; ++step) {
       const Frame* frame = frames(step);
@@ -274,7 +286,7 @@ struct Sweep {
 
       float sums[SEQUENCES], factor[SEQUENCES], *saved[SEQUENCES];
       FOR_SEQUENCES(j) {
-        sums[j] = 0, saved[j] = own(frame[j].values) + (SECOND ? 2 : 1) * STATES;
+        sums[j] = 0, saved[j] = own(SECOND ? frame[j].values + 2 * STATES : frame[j].saved);
         if (SECOND) overlap[j] *= frame[j].other_total, factor[j] = __fdividef(ONE, overlap[j]);
       }
       if (SECOND) subtract_numerators(frame);
@@ -282,24 +294,21 @@ struct Sweep {
         const Emissions p(table, __ldg(own(graph.links) + state));
         float product[SEQUENCES];
         load(own_other(state), product);
+        save(saved, k);
         FOR_SEQUENCES(j) {
           const float entered = p.entry[j] * product[j], looped = p.loop[j] * value[k][j];
           value[k][j] = entered + looped, sums[j] += value[k][j];
           if (SECOND) {
-            const float b = __ldg(saved[j] + state) * factor[j];
+            const float b = LD(saved[j] + state) * factor[j];
             p.count(j, entered * b, looped * b);
           }
         }
       }
       invert_totals(sums, frame);
       TICK(3)
-
-      FOR_SEQUENCES(j) {
-        FOR_STATES(k, state) value[k][j] *= sums[j];
-        if (!SECOND && frame[j].active) FOR_STATES(k, state) saved[j][state] = value[k][j];
-      }
       FOR_STATES(k, state) {
-        FOR_SEQUENCES(j) value[k][j] += graph.leak * __ldg(initial + state);
+        const float leaked = graph.leak * __ldg(initial + state);
+        FOR_SEQUENCES(j) value[k][j] = value[k][j] * sums[j] + leaked;
         store(own_other(state), value[k]);
       }
       TICK(4)
@@ -310,36 +319,30 @@ struct Sweep {
 
   __device__ __forceinline__ void backward(const WarpStream& matrix, int steps) {
     const float* initial = own(graph.initial);
-    FOR_SEQUENCES(j) {
-      float* saved = own(history.values + slot(j, first_time(length(j)) + 1) * STATES);
-      FOR_STATES(k, state) {
-        value[k][j] = SECOND ? saved[state] : 1 + graph.leak;
-        if (!SECOND && exists(j)) saved[state] = value[k][j];
-      }
-    }
     fill_table(frames(0));
     __syncthreads();
     for (int step = 0; step < steps; ++step) {
       const Frame* frame = frames(step);
-      float sums[SEQUENCES], factor[SEQUENCES], loop_factor[SEQUENCES];
-      const float* alphas[SEQUENCES];
-      if (SECOND) {
-        FOR_SEQUENCES(j) {
-          alphas[j] = own(frame[j].values), factor[j] = __fdividef(ONE, overlap[j]);
+      float sums[SEQUENCES], factor[SEQUENCES], loop_factor[SEQUENCES], *saved[SEQUENCES];
+      FOR_SEQUENCES(j) {
+        saved[j] = own(SECOND ? frame[j].values : frame[j].saved);
+        if (SECOND) {
+          factor[j] = __fdividef(ONE, overlap[j]);
           overlap[j] *= frame[j].other_total, loop_factor[j] = __fdividef(ONE, overlap[j]);
         }
-        subtract_numerators(frame);
       }
+      if (SECOND) subtract_numerators(frame);
       FOR_STATES(k, state) {
         const Emissions p(table, __ldg(own(graph.links) + state));
         float entered[SEQUENCES];
+        save(saved, k);
         FOR_SEQUENCES(j) {
           const float b = value[k][j];
           entered[j] = p.entry[j] * b, value[k][j] = p.loop[j] * b;
           if (SECOND) {
-            const float a = __ldg(alphas[j] + state) + graph.leak * __ldg(initial + state);
-            const float looped = a * value[k][j] * loop_factor[j];
-            p.count(j, __ldg(alphas[j] + STATES + state) * b * factor[j] - looped, looped);
+            const float looped = __ldg(saved[j] + state) * value[k][j] * loop_factor[j];
+            const float alpha = LD(saved[j] + STATES + state) - graph.leak * __ldg(initial + state);
+            p.count(j, alpha * b * factor[j] - looped, looped);
           }
         }
         store(own_other(state), entered);
@@ -366,11 +369,7 @@ struct Sweep {
       }
       invert_totals(sums, frame);
       TICK(3)
-      FOR_SEQUENCES(j) {
-        float* saved = own(frame[j].values) + STATES;
-        FOR_STATES(k, state) value[k][j] = fminf(value[k][j] * sums[j], MAX_BETA) + graph.leak;
-        if (!SECOND && frame[j].active) FOR_STATES(k, state) saved[state] = value[k][j];
-      }
+      FOR_STATES(k, state) FOR_SEQUENCES(j) value[k][j] = fminf(value[k][j] * sums[j], MAX_BETA) + graph.leak;
     }
   }
 
@@ -379,6 +378,8 @@ struct Sweep {
     FOR_SEQUENCES(j) {
       steps = max(steps, num_steps(length(j)));
       overlap[j] = SECOND ? history.overlaps[sequence(j)] : 0, squares[j] = 0;
+      const float* saved = own(history.values + slot(j, length(j) / 2 + !FORWARD) * STATES);
+      FOR_STATES(k, state) value[k][j] = SECOND ? saved[state] : (1 + graph.leak) * (FORWARD ? own(graph.initial)[state] : 1);
     }
     describe(0), describe(1);
     const WarpStream matrix(graph.matrices[!FORWARD], resident);
@@ -393,6 +394,9 @@ struct Sweep {
 #ifdef X_CLOCK
     if (threadIdx.x == 0 && blockIdx.x == 3) printf("second %d fwd %d: product %d wait %d table %d | %d %d %d\n", SECOND, FORWARD, ticks[0] / steps, ticks[1] / steps, ticks[2] / steps, ticks[3] / steps, ticks[4] / steps, ticks[5] / steps);
 #endif
+    float* saved[SEQUENCES];
+    FOR_SEQUENCES(j) saved[j] = SECOND ? nullptr : own(frames(steps)[j].saved);
+    FOR_STATES(k, state) save(saved, k);
     FOR_SEQUENCES(j) {
       if (SECOND || !exists(j)) continue;
       const float sum = warp_sum(squares[j]);
@@ -424,12 +428,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 }
 
 // Where the directions meet, and log Z. A block owns a sequence.
-extern "C" __global__ void __launch_bounds__(THREADS) den_meet(Minibatch batch, History history, double* squares) {
+extern "C" __global__ void __launch_bounds__(THREADS) den_meet(Minibatch batch, History history, float leak, double* squares) {
   const int n = blockIdx.x, length = batch.lengths[n];
-  const long long slots = n * (batch.num_frames + 2LL);
+  const long long slots = n * (batch.num_frames + 3LL);
   const float* alphas = own(history.values + (slots + length / 2) * STATES);
   double overlap = 0, logs = 0;
-  FOR_STATES(k, state) overlap += alphas[state] * alphas[STATES + state];
+  FOR_STATES(k, state) overlap += alphas[state] * (alphas[STATES + state] - leak);
   for (int t = threadIdx.x; t < length; t += THREADS) logs -= log(double(history.scales[slots + t + 1]));
   const double square = block_sum<double>(threadIdx.x < 2 * WARPS ? own(history.squares)[2 * WARPS * n] : 0);
   overlap = block_sum(overlap), logs = block_sum(logs);

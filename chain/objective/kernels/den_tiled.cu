@@ -17,7 +17,7 @@ constexpr int UNROLL = X_UNROLL;
 
 #define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
 
-constexpr int THREADS = 256, TILE = 32, PDFS_PER_BLOCK = 256;
+constexpr int THREADS = 256, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = 512;
 
 struct RowBlocks {
   const int *rows, *offsets, *columns;
@@ -49,6 +49,11 @@ __device__ __forceinline__ int first_sequence() { return 4 * (blockIdx.y * block
 // A thread adds its four counts as two 64-bit words. This order makes a warp's words adjacent.
 __device__ __forceinline__ int count_column(int n, int width) { return n % 4 / 2 * (width / 2) + n / 4 * 2 + n % 2; }
 
+__device__ __forceinline__ void load_constant(const float* p, float (&v)[4]) {
+  const float4 w = __ldg(reinterpret_cast<const float4*>(p));
+  v[0] = w.x, v[1] = w.y, v[2] = w.z, v[3] = w.w;
+}
+
 // Sums over y, in a fixed order. The threads with y = 0 get the result.
 __device__ __forceinline__ void sum_over_y(float (&sums)[4]) {
   __shared__ float4 parts[THREADS];
@@ -64,24 +69,35 @@ __device__ __forceinline__ void sum_over_y(float (&sums)[4]) {
 // This thread's rows of matrix * vector, or zeros for a null vector. Returns their block, or -1 if it has none.
 __device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, int width,
                                         float (&product)[ROWS][4]) {
+  __shared__ int columns[STAGED_ENTRIES];
+  __shared__ float4 weights[STAGED_ENTRIES * ROWS / 4];
   const bool shared = blockIdx.x < matrix.num_long;
-  const int block = shared ? blockIdx.x : matrix.num_long + (blockIdx.x - matrix.num_long) * blockDim.y + threadIdx.y;
+  const int first = shared ? blockIdx.x : matrix.num_long + (blockIdx.x - matrix.num_long) * blockDim.y;
+  const int last = min(first + (shared ? 1 : int(blockDim.y)), matrix.num_blocks);
+  const int block = shared ? first : first + threadIdx.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int begin = matrix.offsets[min(block, last)], end = matrix.offsets[min(block + 1, last)];
   FOR(r, ROWS) FOR(j, 4) product[r][j] = 0;
-  if (block >= matrix.num_blocks) return -1;
-  int entry = matrix.offsets[block], end = vector ? matrix.offsets[block + 1] : entry;
-  if (shared) {
-    const int share = (end - entry + blockDim.y - 1) / blockDim.y;
-    entry += threadIdx.y * share, end = min(end, entry + share);
-  }
-#pragma unroll UNROLL
-  for (; entry < end; ++entry) {
-    float x[4], w[ROWS];
-    load(vector + (long long)matrix.columns[entry] * width + first_sequence(), x);
-    load(matrix.weights + (long long)entry * ROWS, w);
-    FOR(r, ROWS) FOR(j, 4) product[r][j] += w[r] * x[j];
+  for (int staged = matrix.offsets[first], stop = matrix.offsets[last]; vector && staged < stop; staged += STAGED_ENTRIES) {
+    const int count = min(stop - staged, STAGED_ENTRIES);
+    const float4* source = reinterpret_cast<const float4*>(matrix.weights + (long long)staged * ROWS);
+    __syncthreads();
+    FOR(i, STAGED_ENTRIES / THREADS) if (thread + i * THREADS < count) columns[thread + i * THREADS] = __ldg(matrix.columns + staged + thread + i * THREADS);
+    FOR(i, STAGED_ENTRIES * ROWS / 4 / THREADS) if (thread + i * THREADS < count * (ROWS / 4)) weights[thread + i * THREADS] = __ldg(source + thread + i * THREADS);
+    __syncthreads();
+    const int from = shared ? count * threadIdx.y / blockDim.y : max(begin - staged, 0);
+    const int to = shared ? count * (threadIdx.y + 1) / blockDim.y : min(end - staged, count);
+    for (int entry = from; entry < to; entry += UNROLL) {
+      float x[UNROLL][4];
+      FOR(i, UNROLL) if (entry + i < to) load_constant(vector + (long long)columns[entry + i] * width + first_sequence(), x[i]);
+      FOR(i, UNROLL) if (entry + i < to) {
+        float w[ROWS];
+        load(reinterpret_cast<const float*>(weights) + (entry + i) * ROWS, w);
+        FOR(r, ROWS) FOR(j, 4) product[r][j] += w[r] * x[i][j];
+      }
+    }
   }
   if (shared) FOR(r, ROWS) sum_over_y(product[r]);
-  return shared && threadIdx.y > 0 ? -1 : block;
+  return block >= last || (shared && threadIdx.y > 0) ? -1 : block;
 }
 
 // This thread's four sequences, in row `row` of the `index`th array [rows, width].
@@ -98,11 +114,6 @@ __device__ __forceinline__ void inverse_totals(const Graph& graph, const Workspa
 __device__ __forceinline__ void write_partial(const Graph& graph, const Workspace& work, float (&sums)[4]) {
   sum_over_y(sums);
   if (threadIdx.y == 0) store(at(work.partial, graph, blockIdx.x), sums);
-}
-
-__device__ __forceinline__ void load_constant(const float* p, float (&v)[4]) {
-  const float4 w = __ldg(reinterpret_cast<const float4*>(p));
-  v[0] = w.x, v[1] = w.y, v[2] = w.z, v[3] = w.w;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
@@ -133,6 +144,9 @@ __device__ __forceinline__ void add_counts(int* row, int width, const float (&oc
     const unsigned long long low = __float2int_rn(fminf(fmaxf(occupancy[2 * half], 0), 1.5f) * ONE);
     const unsigned long long high = __float2int_rn(fminf(fmaxf(occupancy[2 * half + 1], 0), 1.5f) * ONE);
     int* counter = row + count_column(first_sequence() + 2 * half, width);
+#ifdef X_NOATOM
+    if (low == 12345678)
+#endif
     if (low | high) atomicAdd(reinterpret_cast<unsigned long long*>(counter), low | high << 32);
   }
 }
@@ -156,7 +170,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
     const int2 pdfs = __ldg(graph.pdfs + state);
     const float4 weights = __ldg(graph.weights + state);
     float looped[4] = {}, entry[4], loop[4], before[4], after[4];
+#ifdef X_RATIO
+    if (!last) {
+      load_constant(at(work.entered, graph, (t + 1) % 2, states, state), looped);
+      load_constant(at(work.emissions, graph, t + 1, graph.num_pdfs, pdfs.x), entry);
+      load_constant(at(work.emissions, graph, t + 1, graph.num_pdfs, pdfs.y), loop);
+      FOR(j, 4) looped[j] = __fdividef(looped[j], entry[j]) * loop[j] * weights.x;
+    }
+#else
     if (!last) load_constant(at(work.looped, graph, 0, states, state), looped);
+#endif
     load_constant(at(work.emissions, graph, t, graph.num_pdfs, pdfs.x), entry);
     load_constant(at(work.emissions, graph, t, graph.num_pdfs, pdfs.y), loop);
     load_constant(at(work.alphas, graph, t, states, state), before);
@@ -169,7 +192,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
       after[j] = after[j] * b - before[j];
     }
     store(at(work.entered, graph, t % 2, states, state), entry);
+#ifndef X_RATIO
     store(at(work.looped, graph, 0, states, state), loop);
+#endif
     add_counts(counts + (long long)pdfs.x * graph.width, graph.width, after);
     add_counts(counts + (long long)pdfs.y * graph.width, graph.width, before);
   }
@@ -258,7 +283,7 @@ extern "C" __global__ void den_derivative(Graph graph, Workspace work, Minibatch
       const int y = threadIdx.y + 8 * i, n = blockIdx.z * TILE + y;
       if (n >= batch.num_sequences || first + x >= end) continue;
       const bool used = t < batch.lengths[n] && target.scales[n] != 0 && fabs(log_probs[n]) < INFINITY;
-      const RowDerivative derivative(target, batch.row(t, n), target.scales[n]);
+      const RowDerivative derivative(target, batch, t, n);
       DERIV* deriv = target.deriv + batch.row(t, n) * target.deriv_stride + first + x;
       if (target.numerators)
         *deriv = from_float<DERIV>(used ? derivative(tile[y][x], __ldg(batch.frame(t, n) + first + x)) : 0);

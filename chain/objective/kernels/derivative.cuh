@@ -1,6 +1,6 @@
-// What both denominator paths share: the network's output, and the assembly of the derivative.
+// What both denominator paths share: the emissions, and the assembly of the derivative.
 #pragma once
-#include "numerator.cuh"
+#include "minibatch.cuh"
 
 #ifndef DERIV
 #define DERIV float
@@ -8,15 +8,6 @@
 
 constexpr float OUTPUT_LIMIT = 30;
 constexpr float MAX_BETA = 1.15292150e18f;  // 2^60; binds only for states with no initial probability
-
-struct Minibatch {
-  const float* output;
-  const int* lengths;
-  int stride, num_pdfs, num_sequences, num_frames;
-
-  __device__ long long row(int t, int sequence) const { return (long long)t * num_sequences + sequence; }
-  __device__ const float* frame(int t, int sequence) const { return output + row(t, sequence) * stride; }
-};
 
 // See derivative.py. Without numerators, `deriv` is added to.
 struct Derivative {
@@ -39,8 +30,8 @@ struct RowDerivative {
   float by_count, by_output, by_excess;
 
   RowDerivative() = default;
-  __device__ RowDerivative(const Derivative& target, long long row, float scale) {
-    const float weight = target.row_weights ? -target.row_weights[row] : -1;
+  __device__ RowDerivative(const Derivative& target, const Minibatch& batch, int t, int n) {
+    const float scale = target.scales[n], weight = target.row_weights ? -target.row_weights[t * batch.num_sequences + n] : -1;
     by_count = weight * scale / ONE, by_output = weight * scale * target.l2, by_excess = weight * target.penalty;
   }
   __device__ float operator()(int count, float y) const {

@@ -1,5 +1,7 @@
 // Log-domain forward-backward over the numerators; see numerator.py.
-#include "numerator.cuh"
+#include "minibatch.cuh"
+
+constexpr int MANY_ARCS = 12;
 
 struct Arc {
   int state, place;
@@ -11,10 +13,16 @@ struct LogSum {
   double best = -1e300;
   float total = 0;
 
-  __device__ void add(double term) {
-    const float difference = term - best, ratio = expf(-fabsf(difference));
-    total = difference > 0 ? total * ratio + 1 : total + ratio;
-    best = difference > 0 ? term : best;
+  __device__ void add(const double (&terms)[4]) {
+    const double top = fmax(best, fmax(fmax(terms[0], terms[1]), fmax(terms[2], terms[3])));
+    total *= expf(best - top), best = top;
+#pragma unroll
+    for (double term : terms) total += expf(term - top);
+  }
+  // Adds up the sums of a warp's lanes.
+  __device__ double warp_log() const {
+    const double top = warp_max(best);
+    return top + logf(warp_sum(total * expf(best - top)));
   }
   __device__ double log() const { return best + logf(total); }
 };
@@ -31,12 +39,11 @@ struct Span {
 
 // A block owns a sequence. Half of its threads run forward while the other half run backward.
 extern "C" __global__ void __launch_bounds__(1024)
-    numerator_forward_backward(const int* __restrict__ data, const float* __restrict__ output, int stride,
+    numerator_forward_backward(Minibatch batch, const int* __restrict__ data,
                                float* scores, double* alphas, double* betas, int* occupancy, double* log_probs) {
-  const int sequence = blockIdx.x, num_sequences = gridDim.x, threads = blockDim.x;
-  const NumeratorHeader* headers = reinterpret_cast<const NumeratorHeader*>(data);
-  const NumeratorHeader header = headers[sequence];
-  const int length = reinterpret_cast<const int*>(headers + num_sequences)[sequence], places = header.num_pdfs;
+  const int sequence = blockIdx.x, threads = blockDim.x;
+  const NumeratorHeader header = reinterpret_cast<const NumeratorHeader*>(data)[sequence];
+  const int length = batch.lengths[sequence], places = header.num_pdfs;
   const int* pdfs = data + header.start;
   const float* final = reinterpret_cast<const float*>(pdfs + places);
   const int* lowest = pdfs + places + header.num_states;
@@ -52,15 +59,19 @@ extern "C" __global__ void __launch_bounds__(1024)
 
 #pragma unroll 4
   for (int i = threadIdx.x; i < length * places; i += threads) {
-    scores[i] = output[((long long)(i / places) * num_sequences + sequence) * stride + pdfs[i % places]];
+    scores[i] = __ldg(batch.frame(i / places, sequence) + pdfs[i % places]);
     occupancy[i] = 0;
   }
+#if defined(__CUDA_ARCH__) && !defined(X_NOTOUCH)
+  for (const int* word = lowest + 8 * threadIdx.x; word < outgoing + header.num_states + 3 * header.num_arcs; word += 8 * threads)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(word));
+#endif
   const Span last(lowest, cells, length);
   for (int i = threadIdx.x; i < last.size; i += threads) betas[last.first_cell + i] = final[last.lowest + i];
   if (threadIdx.x == 0) alphas[0] = 0;
   __syncthreads();
 
-  const int half = threads / 2;
+  const int half = threads / 2, warp = threadIdx.x % half / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
   const bool forward = threadIdx.x < half;
   const int* offsets = forward ? incoming : outgoing;
   const Arc* arcs = reinterpret_cast<const Arc*>(offsets + header.num_states + 1);
@@ -68,13 +79,32 @@ extern "C" __global__ void __launch_bounds__(1024)
   for (int step = 0; step < length; ++step) {
     const int frame = forward ? step : length - 1 - step;
     const Span from(lowest, cells, frame + !forward), to(lowest, cells, frame + forward);
-    for (int i = threadIdx.x % half; i < to.size; i += half) {
+    auto term = [&](int a, int end) {
+      const Arc arc = arcs[min(a, end - 1)];
+      const bool used = a < end && from.holds(arc.state);
+      return used ? values[from.cell(arc.state)] + arc.weight + scores[frame * places + arc.place] : -INFINITY;
+    };
+    // A lane takes a state, and the warp then shares each state that has many arcs. Those are often neighbours.
+    for (int first = 0; first < to.size; first += half) {
+      const int i = first + (to.size > half ? warp * WARP_SIZE + lane : lane * (half / WARP_SIZE) + warp);
+      const int begin = i < to.size ? offsets[to.lowest + i] : 0, end = i < to.size ? offsets[to.lowest + i + 1] : 0;
       LogSum sum;
-      for (int a = offsets[to.lowest + i], end = offsets[to.lowest + i + 1]; a < end; ++a) {
-        const Arc arc = arcs[a];
-        if (from.holds(arc.state)) sum.add(values[from.cell(arc.state)] + arc.weight + scores[frame * places + arc.place]);
+      for (int a = begin; a < end && end - begin <= MANY_ARCS; a += 4) {
+        const double terms[] = {term(a, end), term(a + 1, end), term(a + 2, end), term(a + 3, end)};
+        sum.add(terms);
       }
-      values[to.first_cell + i] = sum.log();
+      double value = sum.log();
+      for (unsigned many = __ballot_sync(FULL_MASK, end - begin > MANY_ARCS); many; many &= many - 1) {
+        const int owner = __ffs(many) - 1, stop = __shfl_sync(FULL_MASK, end, owner);
+        LogSum part;
+        for (int a = __shfl_sync(FULL_MASK, begin, owner) + lane; a < stop; a += 4 * WARP_SIZE) {
+          const double terms[] = {term(a, stop), term(a + WARP_SIZE, stop), term(a + 2 * WARP_SIZE, stop), term(a + 3 * WARP_SIZE, stop)};
+          part.add(terms);
+        }
+        const double whole = part.warp_log();
+        if (lane == owner) value = whole;
+      }
+      if (i < to.size) values[to.first_cell + i] = value;
     }
     __syncthreads();
   }
@@ -89,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     const Span from(lowest, cells, frame), to(lowest, cells, frame + 1);
     for (int i = threadIdx.x % width; i < from.size; i += width) {
       const double alpha = alphas[from.first_cell + i] - log_prob;
+#pragma unroll 4
       for (int a = outgoing[from.lowest + i], end = outgoing[from.lowest + i + 1]; a < end; ++a) {
         const Arc arc = arcs[a];
         const int at = frame * places + arc.place;
@@ -100,13 +131,11 @@ extern "C" __global__ void __launch_bounds__(1024)
 }
 
 // posteriors = scales[n] * occupancy. A block owns a row.
-extern "C" __global__ void numerator_posteriors(const int* data, int num_sequences, const int* occupancy,
-                                                const float* scales, float* posteriors, int stride, int num_pdfs) {
-  const int t = blockIdx.x / num_sequences, sequence = blockIdx.x % num_sequences;
-  const int* lengths = reinterpret_cast<const int*>(reinterpret_cast<const NumeratorHeader*>(data) + num_sequences);
-  float* row = posteriors + (long long)blockIdx.x * stride;
-  for (int pdf = threadIdx.x; pdf < num_pdfs; pdf += blockDim.x) row[pdf] = 0;
-  if (t >= lengths[sequence] || scales[sequence] == 0) return;
+extern "C" __global__ void numerator_posteriors(Minibatch batch, const int* data, const int* occupancy, const float* scales, float* posteriors, int stride) {
+  const int t = blockIdx.x / batch.num_sequences, sequence = blockIdx.x % batch.num_sequences;
+  float* row = posteriors + batch.row(t, sequence) * stride;
+  for (int pdf = threadIdx.x; pdf < batch.num_pdfs; pdf += blockDim.x) row[pdf] = 0;
+  if (t >= batch.lengths[sequence] || scales[sequence] == 0) return;
   __syncthreads();
   const Occupancy used = sequence_occupancy(data, occupancy, sequence);
   for (int place = threadIdx.x; place < used.num_pdfs; place += blockDim.x)

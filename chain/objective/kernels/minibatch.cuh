@@ -1,8 +1,17 @@
-// A sequence's part of the array that numerator_batch.py lays out.
+// The network's output for a minibatch, and its numerators' part of the array that numerator_batch.py lays out.
 #pragma once
 #include "common.cuh"
 
 constexpr float ONE = 1073741824.0f;  // occupancies are integers in units of 2^-30
+
+struct Minibatch {
+  const float* output;
+  const int* lengths;
+  int stride, num_pdfs, num_sequences, num_frames, frame_step, sequence_step;
+
+  __device__ long long row(int t, int n) const { return t * frame_step + n * sequence_step; }
+  __device__ const float* frame(int t, int n) const { return output + row(t, n) * stride; }
+};
 
 struct NumeratorHeader {
   int start, num_pdfs, num_states, num_arcs, first_cell, first_score;
