@@ -5,6 +5,7 @@ import numpy as np
 from chain.graph.builder import (
     KEYS,
     SCRATCH,
+    ZERO,
     Graph,
     Workspace,
     add_arc,
@@ -85,9 +86,9 @@ def follow_epsilons(graph: Graph, work: Workspace, size: int) -> int:
 def remove_epsilons(graph: Graph, out: Graph, work: Workspace) -> int:
     """As in OpenFst, only the cheapest of arcs with the same input label and next state is kept."""
     begin(graph, out, work.ints)
-    state = np.int64(0)
+    state = ZERO
     while state < num_keys(work.ints):
-        size = follow_epsilons(graph, work, add_member(work, np.int64(0), work.ints[KEYS, state], 0.0)[0])
+        size = follow_epsilons(graph, work, add_member(work, ZERO, work.ints[KEYS, state], 0.0)[0])
         add_state(out, state, np.inf)
         for at in range(size):
             member, cost = work.ints[MEMBERS, at], work.costs[MEMBER_COSTS, at]
@@ -115,7 +116,7 @@ def intersect(left: Graph, right: Graph, out: Graph, work: Workspace) -> int:
     """The paths that both accept, with their costs added. `right` is epsilon-free and sorted by label."""
     ints = work.ints
     begin(left, out, ints)  # a key is left state << 32 | right state
-    state = np.int64(0)
+    state = ZERO
     while state < num_keys(ints):
         own, other = ints[KEYS, state] >> 32, ints[KEYS, state] & 0xFFFFFFFF
         add_state(out, state, 0.0 + left.final[own] + right.final[other])

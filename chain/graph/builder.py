@@ -33,6 +33,7 @@ helper = njit(no_cpython_wrapper=True, **_OPTIONS)  # only kernels can call it
 _USUAL_CAPACITY, MAX_CAPACITY = 1 << 14, 1 << 26  # powers of two
 _COUNT, KEYS, _SLOTS, _TABLE, SCRATCH = range(5)  # rows of `Workspace.ints`
 _NUM_SCRATCH_ROWS = 4
+ZERO: Any = np.int64(0)  # for a literal 0, Numba would compile each helper a second time
 
 
 class Full(Exception):
@@ -165,7 +166,7 @@ def begin(graph: Graph, out: Graph, ints: np.ndarray) -> None:
         raise Full
     out.offsets[0] = ints[_COUNT, 0] = 0
     if len(graph.final):
-        intern(ints, ints[_COUNT, 0])
+        intern(ints, ZERO)
 
 
 @helper

@@ -14,6 +14,7 @@ from chain.graph.acceptors import MEMBER_COSTS, MEMBERS, add_member, follow_epsi
 from chain.graph.builder import (
     KEYS,
     SCRATCH,
+    ZERO,
     Full,
     Graph,
     Workspace,
@@ -49,7 +50,7 @@ def determinize(graph: Graph, out: Graph, work: Workspace) -> int:
     """
     ints, costs = work
     begin(graph, out, ints)
-    state = ints[_BOUNDS, 0] = np.int64(0)
+    state = ints[_BOUNDS, 0] = ZERO
     if len(graph.final):
         _store(work, state, follow_epsilons(graph, work, add_member(work, state, state, 0.0)[0]), 0.0)
     while state < num_keys(ints):
@@ -59,7 +60,7 @@ def determinize(graph: Graph, out: Graph, work: Workspace) -> int:
         for at in range(ints[_BOUNDS, state], ints[_BOUNDS, state + 1]):
             final = min(final, costs[_POOL_COSTS, at] + graph.final[ints[_POOL, at]])
         add_state(out, state, final)
-        label = np.int64(0)
+        label = ZERO
         while True:
             label, size = _step(graph, work, state, label)
             if not size:
@@ -95,13 +96,13 @@ def _store(work: Workspace, subset: int, size: int, weight: float) -> None:
 @helper
 def _step(graph: Graph, work: Workspace, subset: int, previous: int) -> tuple[int, int]:
     """Follow the least label above `previous` out of a subset: that label, and how many states it reaches."""
-    least, size = np.int64(_NO_LABEL), np.int64(0)
+    least, size = _NO_LABEL, ZERO
     for at in range(work.ints[_BOUNDS, subset], work.ints[_BOUNDS, subset + 1]):
         state, cost = work.ints[_POOL, at], work.costs[_POOL_COSTS, at]
         for index in range(graph.offsets[state], graph.offsets[state + 1]):
             label, _, weight, target = unpack(graph.arcs[index])
             if previous < label < least:
-                least, size = label, np.int64(0)
+                least, size = label, ZERO
             if label == least:
                 size = add_member(work, size, target, cost + weight)[0]
     return least, follow_epsilons(graph, work, size)
@@ -140,7 +141,7 @@ def costs_to_end(graph: Graph, costs: np.ndarray, order: np.ndarray, waiting: np
 
 @helper
 def _signature(graph: Graph, state: int, costs: np.ndarray, kept: np.ndarray) -> int:
-    signature = _hash(np.int64(0), min(graph.final[state] - costs[state], 1e9))
+    signature = _hash(ZERO, min(graph.final[state] - costs[state], 1e9))
     for index in range(graph.offsets[state], graph.offsets[state + 1]):
         label, _, weight, target = unpack(graph.arcs[index])
         signature += _hash(label << 32 | kept[target] + 1, weight + costs[target] - costs[state])
@@ -166,7 +167,7 @@ def minimize(graph: Graph, out: Graph, work: Workspace) -> int:
         kept[state] = first_of_class[number]
 
     begin(graph, out, ints)
-    state = np.int64(0)
+    state = ZERO
     while state < num_keys(ints):
         old = ints[KEYS, state]
         add_state(out, state, graph.final[old] - costs[old])

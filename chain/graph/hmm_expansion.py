@@ -17,6 +17,7 @@ import numpy as np
 from chain.errors import DataError
 from chain.graph.builder import (
     SCRATCH,
+    ZERO,
     Full,
     Graph,
     Workspace,
@@ -159,7 +160,7 @@ def _expand(
 @helper
 def _add_context(phones: Graph, context: ContextTables, out: Graph, ints: np.ndarray) -> int:
     begin(phones, out, ints)
-    state = ints[_PHONE_STATE, 0] = ints[_HISTORY, 0] = ints[_DELAYED_LABEL, 0] = np.int64(0)
+    state = ints[_PHONE_STATE, 0] = ints[_HISTORY, 0] = ints[_DELAYED_LABEL, 0] = ZERO
     while state < num_keys(ints):
         source = ints[_PHONE_STATE, state]
         if source < 0:
@@ -267,7 +268,7 @@ def _add_hmms(graph: Graph, hmms: HmmTables, hmm_size: int, out: Graph, ints: np
     """
     begin(graph, out, ints)
     num_places = len(graph.final)
-    state = ints[_PLACE, 0] = ints[_TUPLE_LEFT, 0] = np.int64(0)
+    state = ints[_PLACE, 0] = ints[_TUPLE_LEFT, 0] = ZERO
     while state < num_keys(ints):
         place, left = ints[_PLACE, state], ints[_TUPLE_LEFT, state]  # 1 + the tuple, or 0 at the start
         if place < num_places:

@@ -29,7 +29,8 @@ def initial_probs(den_fst: Fst) -> np.ndarray:
     weight = np.exp(-den_fst.arcs["weight"].astype(np.float64))
     mass = np.bincount(source, weight, den_fst.num_states) + np.exp(-den_fst.final.astype(np.float64))
     step = weight / np.maximum(mass, np.finfo(np.float64).tiny)[source]
-    current, total = np.zeros((2, den_fst.num_states))
+    current: np.ndarray = np.zeros(den_fst.num_states)
+    total = np.zeros(den_fst.num_states)
     current[den_fst.start] = 1
     for _ in range(_INITIAL_STEPS):
         if not current.sum() > 0:

@@ -67,7 +67,7 @@ class SupervisionCompiler:
         listed = words.split() if isinstance(words, str) else list(words)
         if all(isinstance(word, str) for word in listed):
             return self.lang.word_ids(map(str, listed)).tolist()
-        ids = list(map(int, listed))
+        ids = np.asarray(listed, np.int64).tolist()
         if unknown := [word for word in ids if word not in self.lang.pronunciations]:
             raise DataError(f"{self.lang.directory}: has no pronunciation of word id {unknown[0]}")
         return ids
