@@ -2,8 +2,8 @@
 
 Its traps, and how each is contained:
 
-- Importing it sets KALDI_ROOT, prepends to PATH and may print a banner: it is imported on first use, and the
-  environment is put back.
+- Importing it sets KALDI_ROOT, prepends to PATH and may print a banner and syntax warnings: it is imported on
+  first use, silently, and the environment is put back.
 - It trusts size fields, misses failed pipes and misreads ranges and compressed matrices: it never sees a
   file name or a stream, only one uncompressed record whose length has been checked.
 """
@@ -12,6 +12,7 @@ import functools
 import io
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ _importing = threading.Lock()
 
 @functools.cache
 def _library() -> Any:
-    with _importing:
+    with _importing, warnings.catch_warnings(action="ignore"):
         saved = {name: os.environ.get(name) for name in ("KALDI_ROOT", "PATH")}
         os.environ["KALDI_ROOT"] = os.path.dirname(__file__)  # any folder that exists silences the banner
         try:
