@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -98,10 +99,10 @@ def _operand(array: Array, transpose: bool) -> Operand:
 @functools.cache
 def _find_sgemm() -> Callable[..., None] | None:
     """The sgemm that NumPy links to. Its library is set to one thread for good: our pool divides the work."""
-    from numpy._core import _multiarray_umath
+
     from threadpoolctl import threadpool_limits
 
-    library = ctypes.CDLL(_multiarray_umath.__file__)
+    library = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
     for symbol, integer in _SGEMM_SYMBOLS.items():
         if sgemm := getattr(library, symbol, None):
             matrix, scalar = (ctypes.c_void_p, integer), ctypes.c_float

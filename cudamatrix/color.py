@@ -33,10 +33,9 @@ _THREADS = 256
 _CONSTANTS = np.dtype(
     [
         ("matrix", "f4", (3, 4)),  # all of step 4
-        ("clip", "f4", (3, 1)),
-        ("inverse_clip", "f4", (3, 1)),
+        ("limit", "f4", (3, 1)),  # where step 3 clips c
+        ("inverse_limit", "f4", (3, 1)),
         ("blend", "f4"),
-        ("ceiling", "f4"),
         ("log_slope", "f4"),  # step 6 is y = log_scale * log2(v * log_slope + log_offset)
         ("log_offset", "f4"),
         ("log_scale", "f4"),
@@ -65,6 +64,8 @@ class ColorOptions:
         for name in "matrix", "gain", "clip", "blend", "ceiling":
             if not np.all(np.abs(getattr(self, name)) <= _LARGEST):
                 raise ShapeError(f"{name} must be finite, and at most {_LARGEST:g} in size")
+        if min(self.clip) < 0:
+            raise ShapeError("clip must not be negative")
         if self.highlights == "rescale" and min(*self.clip, self.ceiling) < 1 / _LARGEST:
             raise ShapeError(
                 f"rescaling divides by clip and ceiling, so they must be at least {1 / _LARGEST:g}"
@@ -73,10 +74,10 @@ class ColorOptions:
     @functools.cached_property
     def _constants(self) -> np.ndarray:
         matrix = _WHITE * np.array(self.matrix, np.float64) - [0, 0, 0, _BLACK]
-        clip = np.reshape(self.clip, (3, 1))
+        limit = np.reshape(self.clip, (3, 1)) * (self.ceiling if self.highlights == "rescale" else 1)
         curve = _LOG_B * self.gain / _WHITE, _LOG_B * _LOG_OFFSET + 1, _LOG_A * math.log10(2)
-        inverse_clip = 1 / np.maximum(clip, 1 / _LARGEST)
-        return np.array((matrix, clip, inverse_clip, self.blend, self.ceiling, *curve), _CONSTANTS)
+        inverse_limit = 1 / np.maximum(limit, _LARGEST**-2)
+        return np.array((matrix, limit, inverse_limit, self.blend, *curve), _CONSTANTS)
 
 
 def color_matrix(image: Any, opts: ColorOptions, *, interleaved: bool = False, out: Any = None) -> Array:
@@ -93,7 +94,7 @@ def color_matrix(image: Any, opts: ColorOptions, *, interleaved: bool = False, o
         raise ShapeError(f"out must be a contiguous {describe(image)}, not {describe(out)}")
     device = common_device(image, out)
     with device.selected():
-        planes = [device.xp.ascontiguousarray(x).reshape(3, x.size // 3) for x in (image, out)]
+        planes = [x.reshape(3, x.size // 3) for x in (device.xp.ascontiguousarray(image), out)]
         (_on_gpu if device.is_gpu else _on_cpu)(planes[0], planes[1], opts, interleaved)
     return out
 
@@ -126,10 +127,9 @@ def _on_cpu(image: np.ndarray, out: np.ndarray, opts: ColorOptions, interleaved:
         if opts.square:
             c *= c
         if opts.highlights == "rescale":
-            u = c * p["inverse_clip"]
-            c = p["clip"] * np.minimum(u, p["ceiling"]) * np.maximum(1, u.max(axis=0) / p["ceiling"])
+            c = np.minimum(c, p["limit"]) * (c * p["inverse_limit"]).max(axis=0, initial=1)
         else:
-            c += p["blend"] * np.minimum(0, p["clip"] - c)
+            c += p["blend"] * np.minimum(0, p["limit"] - c)
         v = _gamut_toe(p["matrix"][:, :3] @ c + p["matrix"][:, 3:])
         y = p["log_scale"] * np.log2(np.fmax(v * p["log_slope"] + p["log_offset"], 1))
         out[:, pixels] = np.rint(_WHITE * np.minimum(y, 1))

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import threading
 from ctypes import byref, c_int, c_longlong, c_size_t, c_void_p
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
@@ -36,7 +36,8 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
     except RuntimeError:
         raise DeviceError("cuBLAS was not found; install this package's [cuda12] or [cuda13] extra") from None
-    head, matrix = (c_void_p, *[c_int] * 5, c_void_p), (c_void_p, c_int, c_int)
+    head: tuple[Any, ...] = (c_void_p, *[c_int] * 5, c_void_p)
+    matrix: tuple[Any, ...] = (c_void_p, c_int, c_int)
     batched = (*matrix, c_longlong)
     library.cublasGemmEx.argtypes = (*head, *matrix, *matrix, c_void_p, *matrix, c_int, c_int)
     library.cublasGemmStridedBatchedEx.argtypes = (

@@ -21,7 +21,7 @@ def add_maximum_grad(a: Any, b: Any, c: Any, d: Any, *, slope: float = 0.2, out:
     even for an infinite gradient. `out` is contiguous or a matrix with contiguous rows, and may be an input.
     The call is capturable if `out` is given and the inputs are laid out so too.
     """
-    arrays = [None if x is None else as_array(x) for x in (a, b, c, d, out)]
+    arrays: list[Array] = [None if x is None else as_array(x) for x in (a, b, c, d, out)]
     device, first = common_device(*arrays), arrays[0]
     if first.dtype not in FLOAT_TYPES:
         raise ShapeError(f"add_maximum_grad takes float32 or bfloat16, not {first.dtype}")

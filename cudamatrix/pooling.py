@@ -24,9 +24,8 @@ from cudamatrix.threads import parallel_for
 
 Pair = int | Sequence[int]
 
-_SIZES = np.dtype("i4, i4, i4, i4, i4")
 _MAX_INDEX = 2**31 - 1024  # pixels in a plane, and threads in a launch
-_THREADS = 256
+_THREADS = 128
 _BACKWARD_ROWS = 4
 
 
@@ -119,14 +118,14 @@ def _launch(name: str, window: _Window, source: Array, result: Array, index: Arr
     inputs, outputs = (source, result) if forward else (result, source)
     width = vector_width(source if forward else None, result)
     kernel = _kernel(name, window, width, index is None)
-    sizes = np.array((*inputs.shape[2:], *outputs.shape[2:], window.count_include_pad), _SIZES)
+    sizes = *inputs.shape[2:], *outputs.shape[2:], window.count_include_pad
     batch, channels, rows, cols = result.shape
     planes, tiles = batch * channels, ceil_div(rows, 1 if forward else _BACKWARD_ROWS) * (cols // width)
     step, arrays = _MAX_INDEX // tiles, (source, result, index)
     for start in range(0, planes, step):
         count = min(step, planes - start)
         part = arrays if count == planes else _some_planes(arrays, start, start + count)
-        kernel(ceil_div(count * tiles, _THREADS), _THREADS, sizes, count, *part)
+        kernel(ceil_div(count * tiles, _THREADS), _THREADS, *sizes, count, *part)
 
 
 @functools.cache

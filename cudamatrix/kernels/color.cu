@@ -1,8 +1,8 @@
 // The camera pipeline of color.py. One thread owns WIDTH pixels: three vectors of WIDTH codes, which are one
 // from each plane or, if INTERLEAVED, consecutive.
 //
-// Conversion instructions share a slow unit with the logarithm, so codes become floats, and floats codes, by
-// way of 2^23, whose last 16 bits are worth 1 each.
+// Arithmetic, not memory, is the limit. Conversions share a slow unit with the logarithm, so results are
+// rounded by adding 2^23, whose last 16 bits are worth 1 each.
 #include "common.cuh"
 
 #ifndef WIDTH
@@ -25,7 +25,7 @@ constexpr float WHITE = 65535.0f, TWO_TO_23 = 8388608.0f;
 
 // The options with their constant factors folded in; see _CONSTANTS in color.py.
 struct Constants {
-  float matrix[3][4], clip[3], inverse_clip[3], blend, ceiling, log_slope, log_offset, log_scale;
+  float matrix[3][4], limit[3], inverse_limit[3], blend, log_slope, log_offset, log_scale;
 };
 
 struct alignas(2 * WIDTH) Codes {
@@ -34,38 +34,43 @@ struct alignas(2 * WIDTH) Codes {
 
 __device__ __forceinline__ float max3(const float (&c)[3]) { return fmaxf(c[0], fmaxf(c[1], c[2])); }
 
+// clamp(a * b + c, 0, 1), and 0 for NaN, in one instruction: the compiler takes two.
+__device__ __forceinline__ float saturated_fma(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("fma.rn.ftz.sat.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+#else
+  return __saturatef(fmaf(a, b, c));
+#endif
+}
+
 __device__ __forceinline__ void linearise(float (&c)[3]) {
-#pragma unroll
-  for (int k = 0; k < 3; ++k) c[k] -= TWO_TO_23;
-  const float green = c[1];
+  const float green = c[1] * (1.0f / WHITE);
 #pragma unroll
   for (int k = 0; k < 3; ++k) {
-    if (DIFFERENCE && k != 1) c[k] = __saturatef((2.0f * (c[k] - 32768.0f) + green) * (1.0f / WHITE));
+    if (DIFFERENCE && k != 1) c[k] = saturated_fma(c[k] - 32768.0f, 2.0f / WHITE, green);
     else c[k] *= 1.0f / WHITE;
     if (SQUARE) c[k] *= c[k];
   }
 }
 
 __device__ __forceinline__ void limit_highlights(float (&c)[3], const Constants& p) {
-  if (RESCALE) {
-    float u[3];
+  float peak = 1.0f;
 #pragma unroll
-    for (int k = 0; k < 3; ++k) u[k] = c[k] * p.inverse_clip[k];
-    const float factor = fmaxf(1.0f, __fdividef(max3(u), p.ceiling));
+  for (int k = 0; k < 3; ++k) peak = fmaxf(peak, c[k] * p.inverse_limit[k]);
 #pragma unroll
-    for (int k = 0; k < 3; ++k) c[k] = p.clip[k] * fminf(u[k], p.ceiling) * factor;
-  } else {
-#pragma unroll
-    for (int k = 0; k < 3; ++k) c[k] += p.blend * fminf(0.0f, p.clip[k] - c[k]);
-  }
+  for (int k = 0; k < 3; ++k)
+    c[k] = RESCALE ? fminf(c[k], p.limit[k]) * peak : c[k] - p.blend * saturated_fma(c[k], 1.0f, -p.limit[k]);
 }
 
 __device__ __forceinline__ void gamut_toe(float (&v)[3]) {
-  const float top = max3(v), knee = 0.05f * top, inverse = __fdividef(1.0f / 1.05f, top);
+  const float top = max3(v), knee = top > 0.0f ? 0.05f * top : -INFINITY;
+  const float inverse = __fdividef(1.0f / 1.05f, top);
 #pragma unroll
   for (int k = 0; k < 3; ++k) {
-    const float t = __saturatef(v[k] * inverse + 1.0f / 1.05f), t2 = t * t, t5 = t2 * t2 * t, t10 = t5 * t5;
-    if (top > 0.0f && v[k] < knee) v[k] = knee * t * t10 * t10;
+    const float t = saturated_fma(v[k], inverse, 1.0f / 1.05f), t2 = t * t, t5 = t2 * t2 * t, t10 = t5 * t5;
+    if (v[k] < knee) v[k] = knee * t * t10 * t10;
   }
 }
 
@@ -84,7 +89,7 @@ extern "C" __global__ void color_matrix(const Codes* image, Codes* out, long lon
     };
     float c[3], v[3];
 #pragma unroll
-    for (int k = 0; k < 3; ++k) c[k] = __uint_as_float(__float_as_uint(TWO_TO_23) | code(k));
+    for (int k = 0; k < 3; ++k) c[k] = code(k);
     linearise(c);
     limit_highlights(c, p);
 #pragma unroll
@@ -93,7 +98,7 @@ extern "C" __global__ void color_matrix(const Codes* image, Codes* out, long lon
     gamut_toe(v);
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
-      const float y = __saturatef(p.log_scale * __log2f(v[k] * p.log_slope + p.log_offset));  // NaN gives 0
+      const float y = saturated_fma(__log2f(v[k] * p.log_slope + p.log_offset), p.log_scale, 0.0f);
       code(k) = __float_as_uint(y * WHITE + TWO_TO_23);
     }
   }

@@ -55,8 +55,10 @@ struct Tile {
 };
 
 // A thread owns WIDTH neighbouring outputs, and reads the aligned vectors under their windows row by row.
-extern "C" __global__ void pool_forward(Sizes s, int planes, const float* __restrict__ x, float* __restrict__ y,
+extern "C" __global__ void pool_forward(int height, int width, int out_height, int out_width, int count_include_pad,
+                                        int planes, const float* __restrict__ x, float* __restrict__ y,
                                         int* __restrict__ index) {
+  const Sizes s{height, width, out_height, out_width, count_include_pad};
   const Tile tile(s.out_height, s.out_width / WIDTH);
   if (tile.plane >= planes) return;
   x += static_cast<long long>(tile.plane) * s.height * s.width;
@@ -117,8 +119,10 @@ struct Windows {
 };
 
 // A thread owns ROWS by WIDTH inputs, and gathers from the windows over them in scan order: no atomics.
-extern "C" __global__ void pool_backward(Sizes s, int planes, const float* __restrict__ dy, float* __restrict__ dx,
+extern "C" __global__ void pool_backward(int height, int width, int out_height, int out_width, int count_include_pad,
+                                         int planes, const float* __restrict__ dy, float* __restrict__ dx,
                                          const int* __restrict__ index) {
+  const Sizes s{height, width, out_height, out_width, count_include_pad};
   const Tile tile((s.height + ROWS - 1) / ROWS, s.width / WIDTH);
   if (tile.plane >= planes) return;
   const long long outputs = static_cast<long long>(tile.plane) * s.out_height * s.out_width;

@@ -81,7 +81,13 @@ def test_in_place_strided_and_empty(device):
 
 
 def test_misfits_are_refused(device):
-    for bad in {"gain": np.nan}, {"matrix": np.eye(3)}, {"clip": (1, 1)}, {"highlights": "clip"}:
+    for bad in (
+        {"gain": np.nan},
+        {"matrix": np.eye(3)},
+        {"clip": (1, 1)},
+        {"clip": (1, -1, 1)},
+        {"highlights": "clip"},
+    ):
         with pytest.raises(ShapeError, match=next(iter(bad))):
             ColorOptions(**bad)
     with pytest.raises(ShapeError, match="divides by clip"):
