@@ -30,6 +30,7 @@ _TOKEN = np.dtype([("cost", "f8"), ("state", "i4"), ("next_in_level", "i4")])
 _STEP = np.dtype([("source", "i4"), ("target", "i4"), ("arc", "i4"), ("acoustic", "f4")])
 _FRAME, _FIRST, _TOKENS, _LINKS = range(4)  # the cursor: next frame, its first token, and what is in use
 _INITIAL_CAPACITY = 1 << 17
+_FULL = -np.inf
 _BEAM_MARGIN = 0.5  # widens the beam that a limit on tokens implies, so that the limit itself decides
 
 
@@ -140,62 +141,95 @@ def _advance(
     cursor: np.ndarray,
 ) -> bool:
     """Search on from the cursor; frame -1 only leaves the start state. False if a frame did not fit."""
-    while cursor[_FRAME] < len(scores):
-        frame, first, end, num_links = cursor[_FRAME], cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS]
-        if first == end:
-            break
-        best, cutoff, width = _cutoff(tokens, first, end, beam, max_active, min_active)
-        num_tokens, limit = end, width
-        if frame >= 0:
-            limit, state = np.inf, tokens[best].state
-            for arc in range(offsets[state], offsets[state + 1]):  # a first bound, from the best token
-                if arcs[arc].ilabel:
-                    cost = tokens[best].cost + arcs[arc].weight - scores[frame, pdfs[arcs[arc].ilabel]]
-                    limit = min(limit, cost + width)
-            for source in range(first, end):
-                state, so_far = tokens[source].state, tokens[source].cost
-                if so_far > cutoff:
-                    continue
-                if max(num_tokens, num_links) + offsets[state + 1] - offsets[state] > len(links):
-                    return False
-                for arc in range(offsets[state], offsets[state + 1]):
-                    if arcs[arc].ilabel:
-                        acoustic = -scores[frame, pdfs[arcs[arc].ilabel]]
-                        cost = so_far + arcs[arc].weight + acoustic
-                        if cost < limit:
-                            limit = min(limit, cost + width)
-                            target = _reach(
-                                tokens, token_of_state, end, num_tokens, arcs[arc].nextstate, cost
-                            )
-                            _record(links[num_links], source, target, arc, acoustic)
-                            num_tokens, num_links = max(num_tokens, target + 1), num_links + 1
-            first = end
+    while cursor[_FRAME] < len(scores) and cursor[_FIRST] < cursor[_TOKENS]:
+        ahead = cursor.copy()
+        best, cutoff, limit = _cutoff(tokens, cursor[_FIRST], cursor[_TOKENS], beam, max_active, min_active)
+        if cursor[_FRAME] >= 0:
+            row = scores[cursor[_FRAME]]
+            limit = _emit(offsets, arcs, pdfs, row, best, cutoff, limit, tokens, links, token_of_state, ahead)
+        if limit == _FULL or not _follow_epsilons(
+            offsets, arcs, levels, limit, tokens, links, token_of_state, heads, ahead
+        ):
+            return False
+        ahead[_FRAME] += 1
+        for field in range(len(cursor)):
+            cursor[field] = ahead[field]
+    return True
 
-        heads[:] = -1
-        for token in range(first, num_tokens):
-            _enlist(tokens, heads, levels, token)
-        for level in range(len(heads)):
-            source = heads[level]
-            while source >= 0:
-                state, so_far = tokens[source].state, tokens[source].cost
-                if max(num_tokens, num_links) + offsets[state + 1] - offsets[state] > len(links):
-                    return False
-                for arc in range(offsets[state], offsets[state + 1]):
-                    cost = so_far + arcs[arc].weight
-                    if arcs[arc].ilabel == 0 and cost < limit:
-                        target = _reach(tokens, token_of_state, first, num_tokens, arcs[arc].nextstate, cost)
-                        _record(links[num_links], source, target, arc, np.float32(0))
-                        num_links += 1
-                        if target == num_tokens:
-                            _enlist(tokens, heads, levels, target)
-                            num_tokens += 1
-                source = tokens[source].next_in_level
-        cursor[_FRAME], cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS] = (
-            frame + 1,
-            first,
-            num_tokens,
-            num_links,
-        )
+
+@numba.njit(cache=True, nogil=True)
+def _emit(
+    offsets: np.ndarray,
+    arcs: np.ndarray,
+    pdfs: np.ndarray,
+    scores: np.ndarray,
+    best: int,
+    cutoff: float,
+    beam: float,
+    tokens: np.ndarray,
+    links: np.ndarray,
+    token_of_state: np.ndarray,
+    cursor: np.ndarray,
+) -> float:
+    """Make the next frame's tokens from those up to `cutoff`. Returns their limit in cost, or _FULL."""
+    first, end, num_links = cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS]
+    num_tokens, limit, state = end, np.inf, tokens[best].state
+    for arc in range(offsets[state], offsets[state + 1]):  # a first bound, from the best token
+        if arcs[arc].ilabel:
+            limit = min(limit, tokens[best].cost + arcs[arc].weight - scores[pdfs[arcs[arc].ilabel]] + beam)
+    for source in range(first, end):
+        state, so_far = tokens[source].state, tokens[source].cost
+        if so_far > cutoff:
+            continue
+        if max(num_tokens, num_links) + offsets[state + 1] - offsets[state] > len(links):
+            return _FULL
+        for arc in range(offsets[state], offsets[state + 1]):
+            if arcs[arc].ilabel:
+                acoustic = -scores[pdfs[arcs[arc].ilabel]]
+                cost = so_far + arcs[arc].weight + acoustic
+                if cost < limit:
+                    limit = min(limit, cost + beam)
+                    target = _reach(tokens, token_of_state, end, num_tokens, arcs[arc].nextstate, cost)
+                    _record(links[num_links], source, target, arc, acoustic)
+                    num_tokens, num_links = max(num_tokens, target + 1), num_links + 1
+    cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS] = end, num_tokens, num_links
+    return limit
+
+
+@numba.njit(cache=True, nogil=True)
+def _follow_epsilons(
+    offsets: np.ndarray,
+    arcs: np.ndarray,
+    levels: np.ndarray,
+    limit: float,
+    tokens: np.ndarray,
+    links: np.ndarray,
+    token_of_state: np.ndarray,
+    heads: np.ndarray,
+    cursor: np.ndarray,
+) -> bool:
+    """Add what the newest tokens reach without input, under the cost `limit`. False if that does not fit."""
+    first, num_tokens, num_links = cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS]
+    heads[:] = -1
+    for token in range(first, num_tokens):
+        _enlist(tokens, heads, levels, token)
+    for level in range(len(heads)):
+        source = heads[level]
+        while source >= 0:
+            state, so_far = tokens[source].state, tokens[source].cost
+            if max(num_tokens, num_links) + offsets[state + 1] - offsets[state] > len(links):
+                return False
+            for arc in range(offsets[state], offsets[state + 1]):
+                cost = so_far + arcs[arc].weight
+                if arcs[arc].ilabel == 0 and cost < limit:
+                    target = _reach(tokens, token_of_state, first, num_tokens, arcs[arc].nextstate, cost)
+                    _record(links[num_links], source, target, arc, np.float32(0))
+                    num_links += 1
+                    if target == num_tokens:
+                        _enlist(tokens, heads, levels, target)
+                        num_tokens += 1
+            source = tokens[source].next_in_level
+    cursor[_TOKENS], cursor[_LINKS] = num_tokens, num_links
     return True
 
 

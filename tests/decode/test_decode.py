@@ -62,11 +62,14 @@ def test_kaldi_finds_in_our_lattices_what_it_finds_in_its_own(golden, kaldi, kal
     pdfs = read_model(golden / "lattice/final.mdl").transition_model.pdf  # <UNK> and silence tie in them
 
     def good_paths(lattices):
-        kaldi(f"lattice-prune --beam=7.5 {lattices} ark:pruned.ark", cwd=tmp_path)
-        paths = {}
-        for key, lattice in read_table(f"ark:{tmp_path}/pruned.ark", COMPACT_LATTICE):
-            every = lattice_paths(lattice)
-            limit = min(graph + acoustic for _, graph, acoustic, _ in every) + 7
+        """Each utterance's paths that are clearly within both the lattice beam and its best 60."""
+        kaldi(f"lattice-to-nbest --n=60 {lattices} ark:nbest.ark", cwd=tmp_path)
+        ranked, paths = {}, {}
+        for name, one in read_table(f"ark:{tmp_path}/nbest.ark", COMPACT_LATTICE):
+            ranked.setdefault(name.rpartition("-")[0], []).extend(lattice_paths(one))
+        for key, every in ranked.items():
+            costs = [graph + acoustic for _, graph, acoustic, _ in every]
+            limit = min(costs[0] + 7, costs[-1] - 0.1 if len(costs) == 60 else np.inf)
             for words, graph, acoustic, ids in every:
                 if graph + acoustic < limit:
                     assert (key, words) not in paths
@@ -84,7 +87,7 @@ def test_kaldi_finds_in_our_lattices_what_it_finds_in_its_own(golden, kaldi, kal
     for (key, *words), (same_key, *ids) in zip(
         lines(tmp_path / "out/text"), map(str.split, best), strict=True
     ):
-        rescored = [found[key, tuple(map(int, path))][:2] for path in (map(numbers.get, words), ids)]
+        rescored = [found[key, (0, *map(int, path))][:2] for path in (map(numbers.get, words), ids)]
         assert key == same_key and rescored[0] == pytest.approx(rescored[1])  # O and OH tie
     assert lines(tmp_path / "out/text") != lines(golden / "lattice/decode_text.txt")
 
