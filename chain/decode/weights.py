@@ -47,7 +47,7 @@ class WeightOptions:
 CANDIDATES = sorted(
     (
         Weights(tenths / 10, penalty)
-        for tenths in range(5, 21)
+        for tenths in range(3, 21)
         for penalty in (-1.0, -0.5, 0.0, 0.5, 1.0, 2.0)
     ),
     key=lambda weights: abs(weights.lm_weight - 1) + abs(weights.word_ins_penalty) / 4,

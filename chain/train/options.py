@@ -80,8 +80,8 @@ class TrainOptions:
     speed_perturb: bool = option(True, "Train on the audio at speeds 0.9, 1 and 1.1")
     volume_perturb: bool = option(True, "Give each copy of an utterance a random volume")
     spec_augment: bool = option(True, "Mask bands and frames of the features")
-    freq_mask: float = option(0.3, "SpecAugment's widest band, as a share of all", above=0, maximum=0.9)
-    time_mask: float = option(0.1, "SpecAugment's share of masked frames", minimum=0, maximum=0.9)
+    freq_mask: float = option(0.5, "SpecAugment's widest band, as a share of all", above=0, maximum=0.9)
+    time_mask: float = option(0.2, "SpecAugment's share of masked frames", minimum=0, maximum=0.9)
     dropout: float = option(0.3, "Peak of the dropout schedule, at mid-training", minimum=0, maximum=0.5)
 
     objective: ChainTrainingOptions = group(

@@ -1,7 +1,8 @@
 """The sizes and rates that follow the corpus.
 
 Each is interpolated, on logarithmic scales, between the rows of a table by the hours of speech before
-augmentation. From five hours on, the rows follow Kaldi's TDNN-F recipes for corpora of those sizes.
+augmentation. The row for 0.7 hours was chosen on held-out speakers of AN4's training set. From five hours
+on, the rows follow Kaldi's TDNN-F recipes for corpora of those sizes.
 """
 
 import dataclasses
@@ -16,12 +17,12 @@ _TABLE = {
     "dim": (128, 384, 768, 1024, 1536),
     "bottleneck_dim": (32, 64, 96, 128, 160),
     "layers": (6, 8, 12, 13, 16),
-    "leaves": (100, 300, 2000, 4000, 7000),
-    "epochs": (20, 24, 24, 15, 12),
-    "flat_start_epochs": (20, 6, 4, 2, 2),
+    "leaves": (100, 200, 2000, 4000, 7000),
+    "epochs": (20, 36, 24, 15, 12),
+    "flat_start_epochs": (20, 4, 4, 2, 2),
     "minibatch_size": (16, 32, 64, 128, 128),
-    "initial_learning_rate": (0.003, 0.002, 0.0015, 0.0005, 0.00025),
-    "parameter_l2": (0.03, 0.03, 0.03, 0.01, 0.008),
+    "initial_learning_rate": (0.003, 0.003, 0.0015, 0.0005, 0.00025),
+    "parameter_l2": (0.03, 0.015, 0.015, 0.01, 0.008),
 }
 _MULTIPLES = {"dim": 64, "bottleneck_dim": 16, "layers": 1, "leaves": 10, "minibatch_size": 16}
 

@@ -43,7 +43,9 @@ if begin_stage 1 "making the data and lang folders"; then
 fi
 
 if begin_stage 2 "training"; then
-  chain-train --config="$here/conf/train.conf" --use-gpu="$use_gpu" --srand="$srand" \
+  size=cpu
+  if [[ $use_gpu != no ]] && nvidia-smi -L &>/dev/null; then size=gpu; fi
+  chain-train --config="$here/conf/train_$size.conf" --use-gpu="$use_gpu" --srand="$srand" \
     ${train_opts[@]+"${train_opts[@]}"} "$data/train" "$data/lang" "$exp"
 fi
 
