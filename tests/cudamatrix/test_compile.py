@@ -9,6 +9,7 @@ import pytest
 from cudamatrix.kernel import NVRTC_OPTIONS, kernel_source
 
 ROOT = Path(__file__).parents[2]
+ADDED_BY_CUPY = "-ftz=true", "--device-as-default-execution-space"
 SOURCES = sorted(path for package in ("chain", "cudamatrix") for path in (ROOT / package).rglob("*.cu"))
 
 
@@ -18,7 +19,7 @@ def test_kernel_compiles(path):
     for architecture in min(arch for arch in nvrtc.getSupportedArchs() if arch >= 70), 90:
         program = nvrtc.createProgram(kernel_source(path), path.name, [], [])
         try:
-            nvrtc.compileProgram(program, [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"])
+            nvrtc.compileProgram(program, [*NVRTC_OPTIONS, *ADDED_BY_CUPY, f"-arch=sm_{architecture}"])
         except nvrtc.NVRTCError:
             pytest.fail(f"sm_{architecture}:\n{nvrtc.getProgramLog(program)}", pytrace=False)
         assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
