@@ -1,0 +1,57 @@
+"""What a benchmark case is given, and what it reports."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from benchmarks.graphs import Graphs
+from cudamatrix.device import Device
+
+
+@dataclass(frozen=True)
+class Setup:
+    graphs: Graphs
+    kaldi: Path | None  # the folder of Kaldi's programs
+    device: Device
+    scratch: Path
+
+    @cached_property
+    def bytes_per_ms(self) -> float:
+        """The rate of a large copy on the device, counting what it reads and what it writes."""
+        source, destination = (self.device.xp.ones(1 << 28, "float32") for _ in range(2))
+        return 2 * source.nbytes / median_ms(self.device, lambda: self.device.xp.copyto(destination, source))
+
+
+@dataclass(frozen=True)
+class Result:
+    ours_ms: float
+    kaldi_ms: float | None = None
+    limit_ms: float | None = None  # what the hardware needs at least
+    peak_bytes: int | None = None
+    error: float | None = None  # the largest, against the float64 reference
+
+
+@dataclass(frozen=True)
+class Case:
+    """`must` and `aim` are the speed-ups over Kaldi that we require and that we work towards."""
+
+    name: str
+    measure: Callable[[Setup], Result]
+    must: float | None = None
+    aim: float | None = None
+    needs_gpu: bool = True
+
+
+def median_ms(device: Device, work: Callable[[], object], runs: int = 15) -> float:
+    """Wall time from an idle device to an idle device, after one run to warm up."""
+    times = []
+    for _ in range(runs + 1):
+        device.synchronize()
+        start = time.perf_counter()
+        work()
+        device.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times[1:])
