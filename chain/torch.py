@@ -15,19 +15,21 @@ from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.objective import ChainObjective
 from chain.objective.options import ChainTrainingOptions
-from cudamatrix.device import Array, as_array
+from cudamatrix.device import Array, Shape
 from cudamatrix.errors import DeviceError, ShapeError
 from cudamatrix.matrix import CuMatrix
 
 __all__ = ["ChainLoss"]
 
+_TYPES = {np.float32: torch.float32, np.float64: torch.float64, np.int32: torch.int32}
+
 
 class ChainLoss(torch.nn.Module):
     """loss = -(objf + l2_term + xent_regularize * xent_objf), over the weight if the reduction is "mean".
 
-    The weight is the number of frames used, times the supervision's weight. Padded frames and dropped sequences
-    get a zero gradient. After a call, `totals` holds float64 (objf, l2_term, weight, dropped sequences) on the
-    output's device. Only the first call on a GPU waits for it, to upload the graph.
+    The weight is the number of frames used, times the supervision's weight. Padded frames and dropped
+    sequences get a zero gradient. After a call, `totals` holds float64 (objf, l2_term, weight, dropped
+    sequences) on the output's device. A call waits for the GPU only when it first uploads the graph.
     """
 
     def __init__(self, graph: DenominatorGraph, opts: ChainTrainingOptions | None = None) -> None:
@@ -91,12 +93,10 @@ class _Objective(torch.autograd.Function):
         )
 
         def matrix(tensor: torch.Tensor) -> CuMatrix:
-            return CuMatrix((tensor if batch_major else tensor.transpose(0, 1)).detach().flatten(0, 1))
+            return CuMatrix(_view(tensor, (batch.num_sequences * batch.num_frames, tensor.shape[2])))
 
-        def allocate(shape: Any, dtype: Any) -> Array:
-            return as_array(
-                torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=output.device)
-            )
+        def allocate(shape: Shape, dtype: type) -> Array:
+            return _view(output.new_empty(shape, dtype=_TYPES[dtype]), shape, dtype)
 
         data = torch.from_numpy(batch.data)
         if output.is_cuda:
@@ -106,9 +106,8 @@ class _Objective(torch.autograd.Function):
             objective = ChainObjective(
                 loss.opts, loss.graph, scores.device, *sizes, allocate, batch_major=batch_major
             )
-            objective.run(
-                as_array(data), scores, *(None if t is None else matrix(t) for t in (deriv, posteriors))
-            )
+            results = (None if tensor is None else matrix(tensor) for tensor in (deriv, posteriors))
+            objective.run(_view(data, len(data), np.int32), scores, *results)
             totals = torch.from_dlpack(objective.totals)
         ctx.save_for_backward(deriv)
         ctx.mark_non_differentiable(*(t for t in (totals, posteriors) if t is not None))
@@ -120,6 +119,16 @@ class _Objective(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, ...]:
         (deriv,) = ctx.saved_tensors
         return deriv * gradient.float(), None, None, None, None
+
+
+def _view(tensor: torch.Tensor, shape: Shape, dtype: type = np.float32) -> Array:
+    """A dense tensor's memory, in the order in which it lies. DLPack would negotiate streams each time."""
+    if not tensor.is_cuda:
+        return tensor.detach().as_strided([tensor.numel()], [1]).numpy().reshape(shape)
+    import cupy
+
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 @contextmanager

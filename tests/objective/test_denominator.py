@@ -9,7 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from chain import ChainError, ChainTrainingOptions, DenominatorComputation, DenominatorGraph
 from chain.io.fst import Fst
 from chain.objective import reference
-from chain.objective.den_shared import choose_shape
+from chain.objective.batch_shape import BatchShape
+from chain.objective.den_cpu import CpuDenominator
+from chain.objective.den_shared import SharedDenominator, choose_shape
+from chain.objective.den_tiled import TiledDenominator
+from chain.objective.denominator import denominator_pass
 from cudamatrix import threads
 from cudamatrix.device import CPU, Device
 from support.objective import random_den_fst, random_output
@@ -76,11 +80,37 @@ def test_a_minute_of_speech(back_end):
     check(back_end, random_den_fst(rng), random_output(rng, 2000, 23), [2000], atol=1e-4)  # rounding adds up
 
 
-def test_more_than_65535_states(device):
-    rng, size = np.random.default_rng(4), 66_000
+def permutation_fst(rng, size):
+    """Each state has two arcs in and two out, and is entered by one of 50 pdfs."""
     source, dest = np.repeat(np.arange(size), 2), rng.permutation(2 * size) % size
-    fst = Fst.from_arcs(source, dest, dest % 50 + 1, dest % 50 + 1, rng.random(2 * size), np.zeros(size))
-    check(device, fst, random_output(rng, 2, 50), [2])
+    return Fst.from_arcs(source, dest, dest % 50 + 1, dest % 50 + 1, rng.random(2 * size), np.zeros(size))
+
+
+def test_more_than_65535_states(device):
+    rng = np.random.default_rng(4)
+    check(device, permutation_fst(rng, 66_000), random_output(rng, 3 * 2, 50), [3, 2])
+
+
+@pytest.mark.parametrize(("states", "path"), [(5888, SharedDenominator), (5889, TiledDenominator)])
+def test_a_48_kb_card_on_both_sides_of_its_limit(gpu, monkeypatch, states, path):
+    monkeypatch.setattr(gpu, "shared_memory_per_block", 48 * 1024)
+    rng = np.random.default_rng(8)
+    fst = permutation_fst(rng, states)
+    assert type(denominator_pass(DenominatorGraph(fst, 50), 0.1, gpu, BatchShape(2, 3), gpu.empty)) is path
+    check(gpu, fst, random_output(rng, 3 * 2, 50), [3, 2])
+
+
+def test_each_back_end_of_these_tests_is_the_path_that_it_names(back_end, request):
+    graph = DenominatorGraph(random_den_fst(np.random.default_rng(0)), 23)
+    chosen = type(denominator_pass(graph, 0.1, back_end, BatchShape(3, 2), back_end.empty))
+    expected = {
+        "cpu": (CpuDenominator, None),
+        "one-sequence-blocks": (SharedDenominator, 1),
+        "two-sequence-blocks": (SharedDenominator, 2),
+        "48-kB-card": (SharedDenominator, 2),
+        "tiled": (TiledDenominator, None),
+    }[request.node.callspec.params["back_end"]]
+    assert (chosen, getattr(choose_shape(graph, back_end, 3), "sequences", None)) == expected
 
 
 def test_weights_too_far_apart_to_pack(device):

@@ -70,12 +70,14 @@ def test_a_full_size_minibatch_is_right_and_repeats_bit_for_bit(test_data, real_
         compute_chain_objf_and_deriv(opts, graph, supervision, back_end.array(output)) for _ in range(3)
     )
     for other in others:
-        assert other.objf == first.objf and (other.deriv == first.deriv).all()
+        for name in ("objf", "l2_term", "deriv", "xent_deriv"):
+            assert (getattr(other, name) == getattr(first, name)).all(), name
     for n in (0, 77, 126):
         expected = expected_objective(
             opts, graph.fst, [supervision.e2e_fsts[n]], supervision.lengths[[n]], output[n::127]
         )
-        assert_allclose(back_end.to_host(first.deriv)[n::127], expected.deriv, atol=1e-5)
+        assert_allclose(back_end.to_host(first.deriv[n::127]), expected.deriv, atol=1e-5)
+        assert_allclose(back_end.to_host(first.xent_deriv[n::127]), expected.xent_deriv, atol=1e-5)
 
 
 class KaldiKernels:

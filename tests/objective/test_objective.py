@@ -83,6 +83,17 @@ def test_a_long_utterance_whose_likeliest_prefixes_cannot_finish(device):
     check(device, supervision, supervision.e2e_fsts, [600], output, atol=1e-4)
 
 
+def test_a_numerator_whose_states_have_very_many_arcs(device):
+    """A whole warp shares each such state, and there are more states than threads."""
+    rng, size = np.random.default_rng(7), 600
+    source = np.r_[np.zeros(size - 1, int), np.arange(1, size), np.arange(size)]
+    dest = np.r_[np.arange(1, size), np.full(size - 1, size - 1), np.arange(size)]
+    labels = rng.integers(PDFS, size=len(source)) + 1
+    fst = Fst.from_arcs(source, dest, labels, labels, rng.uniform(0, 3, len(source)), np.zeros(size))
+    supervision = Supervision.per_sequence([fst, fst], [4, 3], PDFS)
+    check(device, supervision, [fst, fst], [4, 3], random_output(rng, 8, PDFS))
+
+
 @pytest.mark.parametrize("fault", ["too short", "empty graph", np.nan, np.inf, -np.inf])
 def test_a_bad_sequence_is_dropped_alone_and_counted(back_end, fault):
     rng = np.random.default_rng(2)
