@@ -24,18 +24,18 @@ from chain.io.table import Holder, read_table
 IVECTOR = "ivector"  # the one input that frame shifts leave alone
 MAX_PARTS = 1000  # inputs or outputs of one example
 
+Features = np.ndarray | CompressedMatrix
+
 
 class ExampleInput(NamedTuple):
     """features: [indexes.num_rows, dim]."""
 
     name: str
     indexes: Indexes
-    features: np.ndarray | CompressedMatrix
+    features: Features
 
     @classmethod
-    def from_features(
-        cls, name: str, first_time: int, features: np.ndarray | CompressedMatrix
-    ) -> "ExampleInput":
+    def from_features(cls, name: str, first_time: int, features: Features) -> "ExampleInput":
         return cls(name, Indexes(range(first_time, first_time + features.shape[0])), features)
 
     def to_array(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from chain.data.example import (
     ChainExample,
     ExampleInput,
     ExampleOutput,
+    Features,
     read_chain_examples,
 )
 from chain.data.example_options import ExampleOptions, GetEgsOptions, NormalizeOptions
@@ -34,7 +35,6 @@ from chain.io.table import Holder, RandomAccessTable, TableWriter, read_table
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Features = np.ndarray | CompressedMatrix
 
 _MAX_LENGTH_CHANGE = 4  # frames by which a whole utterance is cut or padded to reach a listed length
 
@@ -173,18 +173,17 @@ class _ExampleMaker:
     ) -> ChainExample:
         """Frames beyond either end of the utterance repeat the one at that end."""
         first, num_rows = chunk.first_frame - chunk.left_context, features.shape[0]
-        rows = np.arange(first, chunk.first_frame + chunk.num_frames + chunk.right_context).clip(
-            0, num_rows - 1
-        )
-        window = (
-            self._stored(features[rows]) if isinstance(features, np.ndarray) else features.select_rows(rows)
-        )
+        stop = chunk.first_frame + chunk.num_frames + chunk.right_context
+        rows = np.arange(first, stop).clip(0, num_rows - 1)
+        if isinstance(features, np.ndarray):
+            window = self._stored(features[rows])
+        else:
+            window = features.select_rows(rows)
         inputs = [ExampleInput.from_features("input", -chunk.left_context, window)]
         if ivectors is not None:  # as in Kaldi, from the chunk's start to an utterance's length after it
             row = (first + int(self.rng.integers(num_rows))) // self.opts.online_ivector_period
-            inputs.append(
-                ExampleInput.from_features(IVECTOR, 0, self._stored(ivectors.take([row], 0, mode="clip")))
-            )
+            ivector = self._stored(ivectors.take([row], 0, mode="clip"))
+            inputs.append(ExampleInput.from_features(IVECTOR, 0, ivector))
         output = ExampleOutput.from_supervision(
             supervision, chunk.weights, self.opts.chunks.frame_subsampling_factor
         )

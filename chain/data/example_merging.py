@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chain.data.example import ChainExample, ExampleInput, ExampleOutput
+from chain.data.example import ChainExample, ExampleInput, ExampleOutput, Features
 from chain.data.example_indexes import Indexes
 from chain.data.example_packed import PackedExample
 from chain.errors import DataError, OptionError
+from chain.graph.concatenation import concatenate
 from chain.graph.supervision import Supervision, merge_supervision
 from chain.io.compressed import CompressedMatrix, decompress
 
@@ -55,25 +56,14 @@ def example_size(example: ChainExample) -> int:
 
 def merge_inputs(examples: Sequence[ChainExample], compress: bool = False) -> tuple[ExampleInput, ...]:
     """The inputs of single sequences of one structure, sequence after sequence, sorted by name."""
-    merged = []
-    for parts in zip(*(example.inputs for example in examples), strict=True):
-        features = _stack([part.features for part in parts])
-        indexes = Indexes(parts[0].indexes.times, len(parts))
-        merged.append(
-            ExampleInput(
-                parts[0].name, indexes, CompressedMatrix.compress(features) if compress else features
-            )
-        )
-    return tuple(sorted(merged, key=lambda part: part.name))
+    columns = zip(*([part.features for part in example.inputs] for example in examples), strict=True)
+    return _inputs_like(examples[0].inputs, columns, compress)
 
 
 def merge_outputs(parts: Sequence[ExampleOutput], supervision: Supervision) -> ExampleOutput:
     """`supervision` is that of all `parts` together."""
     weights = [part.deriv_weights for part in parts if part.deriv_weights is not None]
-    indexes = Indexes(parts[0].indexes.times, len(parts), time_major=len(parts) > 1)
-    return ExampleOutput(
-        parts[0].name, indexes, supervision, np.array(weights).T.ravel() if weights else None
-    )
+    return _output_like(parts[0], supervision, np.array(weights))
 
 
 def merge_examples(examples: Sequence[ChainExample], compress: bool = False) -> ChainExample:
@@ -85,12 +75,51 @@ def merge_examples(examples: Sequence[ChainExample], compress: bool = False) -> 
     return ChainExample(merge_inputs(examples, compress), tuple(outputs))
 
 
+def merge_packed(members: Sequence[PackedExample], source: str, compress: bool = False) -> ChainExample:
+    """As `merge_examples`, without the cost of unpacking each. source: what to call them in errors."""
+    count, first = len(members), members[0].form
+    if count == 1 or not first.is_shared:
+        return merge_examples([member.unpack(source) for member in members], compress)
+    inputs, (output,) = first.example
+    like, graphs = output.supervision, [data[form.graph] for form, data in members]
+    frames, label_dim = like.frames_per_sequence, like.label_dim
+    supervision = Supervision(like.weight, count, frames, label_dim, True, graphs, source=source)
+    if not like.is_end_to_end:
+        fst = concatenate(supervision.graphs, supervision.lengths, source)
+        supervision = Supervision.constrained(fst, frames, label_dim, num_sequences=count, weight=like.weight)
+    weights = np.frombuffer(b"".join([data[form.weights] for form, data in members]), np.float32)
+    columns = ([member.features(index) for member in members] for index in range(len(inputs)))
+    return ChainExample(
+        _inputs_like(inputs, columns, compress),
+        (_output_like(output, supervision, weights.reshape(count, -1)),),
+    )
+
+
 def require_single_sequence(key: str, example: ChainExample) -> None:
     if any(part.indexes.num_sequences > 1 for part in (*example.inputs, *example.outputs)):
         raise DataError(f"example {key} is already merged; use the examples that it was merged from")
 
 
-def _stack(matrices: Sequence[np.ndarray | CompressedMatrix]) -> np.ndarray:
+def _inputs_like(
+    inputs: Sequence[ExampleInput], columns: Iterable[Sequence[Features]], compress: bool
+) -> tuple[ExampleInput, ...]:
+    """columns: for each of `inputs`, the matrix of each sequence."""
+    merged = []
+    for (name, indexes, _), matrices in zip(inputs, columns, strict=True):
+        rows = _stack(matrices)
+        features = CompressedMatrix.compress(rows) if compress else rows
+        merged.append(ExampleInput(name, Indexes(indexes.times, len(matrices)), features))
+    return tuple(sorted(merged, key=lambda part: part.name))
+
+
+def _output_like(output: ExampleOutput, supervision: Supervision, weights: np.ndarray) -> ExampleOutput:
+    """weights: [sequences, frames], or empty."""
+    count = supervision.num_sequences
+    indexes = Indexes(output.indexes.times, count, time_major=count > 1)
+    return ExampleOutput(output.name, indexes, supervision, weights.T.ravel() if weights.size else None)
+
+
+def _stack(matrices: Sequence[Features]) -> np.ndarray:
     packed = [matrix for matrix in matrices if isinstance(matrix, CompressedMatrix)]
     if len(packed) == len(matrices) and len({matrix.format for matrix in packed}) == 1:
         return decompress(packed).reshape(-1, packed[0].shape[1])

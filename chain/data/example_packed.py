@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.data.example import ChainExample, ExampleInput, ExampleOutput
+from chain.data.example import ChainExample, ExampleInput, ExampleOutput, Features
 from chain.graph.supervision import Supervision
 from chain.io.compressed import CompressedMatrix
 from chain.io.fst import COMPACT_HEADER_BYTES, MAGIC, peek_compact_size
@@ -35,7 +35,7 @@ class Form:
             return
         # Gaps before the graph count from the start of the example, and those after it from the end.
         self.features, head_gaps = _input_gaps(example)
-        tail_gaps = _weight_gaps(example)
+        self.pdfs, self.weights = tail_gaps = _weight_gaps(example)
         graph = data.index(MAGIC, data.index(b"<End2End> ", head_gaps[-1].stop))
         self.graph = slice(graph, graph + peek_compact_size(Reader.from_bytes(data), graph) - len(data))
         numbers = graph + COMPACT_HEADER_BYTES - _GRAPH_NUMBERS
@@ -67,27 +67,30 @@ class PackedExample(NamedTuple):
         data = to_bytes(example.write)
         return cls(Form(example, data), data)
 
+    def features(self, index: int) -> Features:
+        """The matrix of one input, if the form is shared."""
+        like, data = self.form.example.inputs[index].features, self.data[self.form.features[index]]
+        if isinstance(like, CompressedMatrix):
+            return CompressedMatrix(like.format, data)
+        return np.frombuffer(data, np.float32).reshape(like.shape)
+
     def unpack(self, source: str) -> ChainExample:
         """source: what to call the example in errors."""
         form, data = self
         if not form.is_shared:
             return form.example
-        inputs = []
-        for (name, indexes, like), place in zip(form.example.inputs, form.features, strict=True):
-            if isinstance(like, CompressedMatrix):
-                inputs.append(ExampleInput(name, indexes, CompressedMatrix(like.format, data[place])))
-            else:
-                inputs.append(
-                    ExampleInput(name, indexes, np.frombuffer(data[place], np.float32).reshape(like.shape))
-                )
+        inputs = [
+            ExampleInput(name, indexes, self.features(index))
+            for index, (name, indexes, _) in enumerate(form.example.inputs)
+        ]
         name, indexes, old, weights = form.example.outputs[0]
-        pdfs = np.frombuffer(data[form.gaps[-2]], np.int32) if len(old.alignment_pdfs) else old.alignment_pdfs
+        pdfs = np.frombuffer(data[form.pdfs], np.int32) if len(old.alignment_pdfs) else old.alignment_pdfs
         sizes = 1, old.frames_per_sequence, old.label_dim
         supervision = Supervision(
             old.weight, *sizes, old.is_end_to_end, [data[form.graph]], None, pdfs, source
         )
         if weights is not None:
-            weights = np.frombuffer(data[form.gaps[-1]], np.float32)
+            weights = np.frombuffer(data[form.weights], np.float32)
         return ChainExample(tuple(inputs), (ExampleOutput(name, indexes, supervision, weights),))
 
     def shifted(self, frames: int) -> "PackedExample":

@@ -16,7 +16,7 @@ import numpy as np
 
 from chain.data.example import ChainExample, ExampleInput, ExampleOutput
 from chain.data.example_indexes import Indexes
-from chain.data.example_merging import MinibatchRules, group_examples, merge_examples, require_single_sequence
+from chain.data.example_merging import MinibatchRules, group_examples, merge_packed, require_single_sequence
 from chain.data.example_packed import PackedExample, packed_example_holder, read_packed_examples
 from chain.errors import DataError
 from chain.io.forked import ForkedPool
@@ -117,29 +117,14 @@ def merge_example_table(rspecifier: str, wspecifier: str, opts: MergeOptions) ->
     rules, entries, count = MinibatchRules.parse(opts.minibatch_size), _read_some(rspecifier), 0
     if opts.multilingual_eg:
         entries = ((key, _with_language(key, example)) for key, example in entries)
-    holder = packed_example_holder()
-    key_endings: deque[str] = deque()
-
-    def jobs() -> Iterator[bytes]:
-        for members in group_examples(entries, rules):
-            language = members[0][1].form.example.outputs[0].name.partition("-")[2]
-            key_endings.append(
-                f"{len(members)}?lang={language}" if opts.multilingual_eg else str(len(members))
-            )
-            yield b"".join([part for key, example in members for part in (f"{key} ".encode(), example.data)])
-
-    def merge(job: bytes) -> bytes:
-        reader, examples = Reader.from_bytes(job, rspecifier), []
-        while key := reader.key():
-            reader.binary = True
-            examples.append(holder.read(reader).unpack(f"{rspecifier}: key {key}"))
-        return to_bytes(merge_examples(examples, opts.compress).write)
-
     # Once it has freed a block this large, glibc reuses a minibatch's buffers instead of mapping new pages.
     np.empty(30 << 20, np.uint8)
-    with ForkedPool(merge, _num_mergers()) as pool, TableWriter(wspecifier, _EXAMPLE_BYTES) as writer:
-        for data in pool.map(jobs()):
-            writer.write(f"merged-{count}-{key_endings.popleft()}", data)
+    with _Merger(rspecifier, opts) as merger, TableWriter(wspecifier, _MERGED) as writer:
+        for members, merged in merger.map(group_examples(entries, rules)):
+            key = f"merged-{count}-{len(members)}"
+            if opts.multilingual_eg:
+                key += f"?lang={members[0][1].form.example.outputs[0].name.partition('-')[2]}"
+            writer.write(key, merged)
             count += 1
         if not count:
             raise NoExamplesError(
@@ -169,14 +154,49 @@ def _num_mergers() -> int:
     return min(cores - 2, _MAX_MERGERS) if cores >= 4 else 0
 
 
-def _write_example_bytes(data: bytes, writer: Writer) -> None:
-    if writer.binary:
-        writer.raw(data)
+class _Merger(ExitStack):
+    """Merges minibatches in this process, or sends them as archives to others and gets their bytes back."""
+
+    def __init__(self, source: str, opts: MergeOptions) -> None:
+        super().__init__()
+        self._source, self._compress, self._holder = source, opts.compress, packed_example_holder()
+        workers = _num_mergers()
+        self._pool = self.enter_context(ForkedPool(self._serve, workers)) if workers else None
+
+    def map(self, minibatches: Iterable[list[Entry]]) -> Iterator[tuple[list[Entry], ChainExample | bytes]]:
+        if self._pool is None:
+            yield from ((members, self._merge(members)) for members in minibatches)
+            return
+        sent: deque[list[Entry]] = deque()
+
+        def archive(members: list[Entry]) -> bytes:
+            sent.append(members)
+            return b"".join([part for key, example in members for part in (f"{key} ".encode(), example.data)])
+
+        yield from ((sent.popleft(), data) for data in self._pool.map(map(archive, minibatches)))
+
+    def _merge(self, members: list[Entry]) -> ChainExample:
+        source = f"{self._source}: key {members[0][0]}" + " or an example merged with it" * (len(members) > 1)
+        return merge_packed([example for _, example in members], source, self._compress)
+
+    def _serve(self, archive: bytes) -> bytes:
+        reader, members = Reader.from_bytes(archive, self._source), []
+        while key := reader.key():
+            reader.binary = True
+            members.append((key, self._holder.read(reader)))
+        return to_bytes(self._merge(members).write)
+
+
+def _write_merged(merged: ChainExample | bytes, writer: Writer) -> None:
+    if isinstance(merged, ChainExample):
+        merged.write(writer)
+    elif writer.binary:
+        writer.raw(merged)
     else:
-        ChainExample.read(Reader.from_bytes(data, "a merged example")).write(writer)
+        ChainExample.read(Reader.from_bytes(merged, "a merged example")).write(writer)
 
 
-_EXAMPLE_BYTES = Holder(lambda reader: to_bytes(ChainExample.read(reader).write), _write_example_bytes)
+_MERGED: Holder[ChainExample | bytes] = Holder(ChainExample.read, _write_merged)
 
 
 def _read_some(rspecifier: str) -> Iterator[Entry]:

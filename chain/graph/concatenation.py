@@ -15,6 +15,8 @@ from chain.io.fst import Fst, offsets_of
 
 def concatenate(graphs: FstBatch, num_frames: np.ndarray, name: str) -> Fst:
     """num_frames [N]: the length of every path through each graph. `name` says where they are from."""
+    if not np.diff(graphs.state_offsets).all():
+        raise FormatError(f"{name}: a numerator graph has no states; create the examples again")
     if not graphs.arcs["ilabel"].all():
         graphs = FstBatch.from_fsts([_without_first_epsilons(fst) for fst in graphs])
     starts, targets, degree = graphs.state_offsets[:-1], graphs.targets, np.diff(graphs.offsets)
@@ -32,7 +34,7 @@ def concatenate(graphs: FstBatch, num_frames: np.ndarray, name: str) -> Fst:
             f"{name}: a numerator graph does not take one arc a frame; create the examples again"
         )
 
-    order = order[np.argsort(owner[order], kind="stable")]
+    order = order[np.argsort(owner[order].astype(np.min_scalar_type(len(graphs))), kind="stable")]  # by radix
     order = order[(time[order] > 0) | (order == 0)]
     number = np.empty(len(time), np.int32)
     number[order] = np.arange(len(order))
@@ -50,18 +52,22 @@ def _search(
     offsets: np.ndarray, targets: np.ndarray, starts: np.ndarray, num_frames: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The states in the order that a breadth-first search finds them, and each one's depth or -1."""
-    time, degree, last_arc = np.full(len(offsets) - 1, -1), np.diff(offsets), offsets[1:] - 1
-    found_by = np.full(len(time), np.iinfo(np.int64).max)
-    time[starts], found_by[starts] = 0, -1
+    degree, first_arc, turns = np.diff(offsets), offsets[:-1], np.arange(len(targets))
+    found_by = np.full(len(degree), len(targets))  # the turn of the first arc into each state
+    found_by[starts] = -1
     layers, num_seen = [starts], 0
-    while len(layers[-1]) and len(layers) <= num_frames:
-        reached = targets[ranges(last_arc[layers[-1]], degree[layers[-1]], step=-1)]
-        turn = np.arange(num_seen, num_seen + len(reached))
+    while len(layer := layers[-1]) and len(layers) <= num_frames:
+        counts = degree[layer]
+        ends = counts.cumsum()
+        turn = turns[num_seen : num_seen + ends[-1]]
+        # A state's arcs take their turns last to first, so arc + turn is the same for them all.
+        reached = targets[(first_arc[layer] + ends + (num_seen - 1)).repeat(counts) - turn]
         np.minimum.at(found_by, reached, turn)
         layers.append(reached[found_by[reached] == turn])
-        time[layers[-1]] = len(layers) - 1
-        num_seen += len(reached)
-    return np.concatenate(layers), time
+        num_seen += len(turn)
+    order, time = np.concatenate(layers), np.full(len(degree), -1)
+    time[order] = np.arange(len(layers)).repeat([len(layer) for layer in layers])
+    return order, time
 
 
 def _without_first_epsilons(fst: Fst) -> Fst:

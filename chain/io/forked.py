@@ -22,24 +22,20 @@ class _Worker(NamedTuple):
 
 
 class ForkedPool(ExitStack):
-    """Processes that apply `function`. With none, the caller does. Use it in a `with` block.
+    """Processes that apply `function`. Use it in a `with` block.
 
     Make it before starting a thread or opening a pipe, since each process is a copy of this one.
     """
 
     def __init__(self, function: Callable[[bytes], bytes], workers: int) -> None:
         super().__init__()
-        self._function = function
         self._workers: list[_Worker] = []
         for _ in range(workers):
-            self._workers.append(self._fork())
+            self._workers.append(self._fork(function))
             self.callback(_stop, self._workers[-1])
 
     def map(self, jobs: Iterable[bytes]) -> Generator[bytes, None, None]:
         """The results in order. A worker has one job at a time, so neither side can block the other."""
-        if not self._workers:
-            yield from map(self._function, jobs)
-            return
         busy: deque[_Worker] = deque()
         for job, worker in zip(jobs, itertools.cycle(self._workers)):
             finished = [_result(busy.popleft())] if len(busy) == len(self._workers) else []
@@ -49,11 +45,11 @@ class ForkedPool(ExitStack):
             yield from finished
         yield from map(_result, busy)
 
-    def _fork(self) -> _Worker:
+    def _fork(self, function: Callable[[bytes], bytes]) -> _Worker:
         (job_source, job_sink), (result_source, result_sink) = _pipe(), _pipe()
         worker = _Worker(os.fork(), job_sink, result_source)
         if worker.pid == 0:
-            _serve(self._function, job_source, result_sink, [*self._workers, worker])
+            _serve(function, job_source, result_sink, [*self._workers, worker])
         job_source.close()
         result_sink.close()
         return worker

@@ -35,7 +35,7 @@ def acceptor_properties(start: int, sources: np.ndarray, arcs: np.ndarray, final
     in_a_row = start <= 0 and (targets == sources + 1).all() and not is_final[:-1].any()
     facts = {
         "acceptor": True,
-        "deterministic": np.diff(np.sort(keys)).all(),
+        "deterministic": np.diff(np.sort(keys, kind="stable")).all(),  # the quickest on nearly sorted keys
         "has epsilons": not labels.all(),
         "label sorted": (np.diff(keys) >= 0).all(),
         "weighted": has_cost.any() or final[is_final].any(),

@@ -6,7 +6,7 @@ from chain.errors import ChainError
 from chain.io.forked import ForkedPool
 
 
-@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("workers", [1, 3])
 def test_results_larger_than_a_pipe_keep_their_order(workers):
     jobs = [bytes([number]) * size for number, size in enumerate([1 << 21, 0, 5, 1 << 21, 1])]
     with ForkedPool(lambda job: job * 2, workers) as pool:
