@@ -22,6 +22,7 @@ from chain.graph.supervision import Supervision
 from chain.io.files import check_writable
 from chain.io.stream import Writer, write_object
 from chain.nnet.forward import Forward
+from chain.objective.batch_shape import BatchShape
 from chain.objective.numerator import NumeratorComputation
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.options import option
@@ -105,8 +106,8 @@ def _posteriors(supervision: Supervision) -> tuple[np.ndarray, np.ndarray, np.nd
     count, frames = supervision.num_sequences, supervision.frames_per_sequence
     batch = NumeratorBatch.from_supervision(supervision)
     matrix = CuMatrix.zeros(CPU, frames * count, supervision.label_dim)
-    numerator = NumeratorComputation(CPU, count, frames, batch.capacity, CPU.empty)
-    numerator.run(batch.data, matrix)
+    numerator = NumeratorComputation(CPU, BatchShape(count, frames), batch.capacity, CPU.empty)
+    numerator.run(batch.data, supervision.lengths, matrix)
     numerator.write_posteriors(np.ones(count, np.float32), matrix)
     rows, pdfs = np.nonzero(matrix.array > 0)
     return rows, pdfs, matrix.array[rows, pdfs].astype(np.float64)
