@@ -69,9 +69,12 @@ class Device:
         """
         return np.asarray(host, order="C")
 
-    def to_host(self, array: Array) -> np.ndarray:
-        """A contiguous NumPy copy of `array`, once the current stream has finished."""
-        return np.array(array, order="C")
+    def to_host(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """A contiguous NumPy copy of `array`, once the current stream has finished. It may go into `out`."""
+        if out is None:
+            return np.array(array, order="C")
+        out[...] = array
+        return out
 
     def pinned(self, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
         """An uninitialised host array that `upload` can send without waiting. Any thread may call this."""

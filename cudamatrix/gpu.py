@@ -61,8 +61,8 @@ class Gpu(Device):
             self.event().synchronize()
         return array
 
-    def to_host(self, array: Array) -> np.ndarray:
-        return array.get()
+    def to_host(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        return array.get(out=out)
 
     def pinned(self, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
         size = math.prod(shape) if isinstance(shape, tuple) else shape

@@ -85,8 +85,8 @@ class CorpusMinibatches:
     def steps_per_epoch(self) -> int:
         return sum(bucket.num_minibatches for bucket in self.training)
 
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Minibatch]:
-        """The epoch's minibatches from number `start` on; skipping costs nothing."""
+    def epoch(self, epoch: int, start: int = 0, stride: int = 1) -> Iterator[Minibatch]:
+        """One in every `stride` of the epoch's minibatches, from `start` on; skipping costs nothing."""
         rng, factor = np.random.default_rng([self.seed, epoch]), self.cutter.factor
         plan = [
             (examples, bucket.width)
@@ -98,7 +98,7 @@ class CorpusMinibatches:
             examples, width = plan[step]
             return self.cutter.cut(examples, width, (examples + epoch) % factor - factor // 2)
 
-        return ordered_map(cut, rng.permutation(len(plan))[start:], _READERS, _READERS)
+        return ordered_map(cut, rng.permutation(len(plan))[start::stride], _READERS, _READERS)
 
     def validation(self) -> Iterator[Minibatch]:
         for bucket in self.held_out:

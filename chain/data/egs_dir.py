@@ -92,8 +92,10 @@ class EgsDir:
             counts[number % len(counts)] += np.bincount(archive.kinds, minlength=len(self._samples))
         return int(np.ceil(counts / minibatch_size).sum())
 
-    def minibatches(self, epoch: int, minibatch_size: int, seed: int, start: int = 0) -> Iterator[Minibatch]:
-        """Every training example once, from minibatch number `start` on."""
+    def minibatches(
+        self, epoch: int, minibatch_size: int, seed: int, start: int = 0, stride: int = 1
+    ) -> Iterator[Minibatch]:
+        """Every training example once; or one in every `stride` of those minibatches, from `start` on."""
         rng, factor = np.random.default_rng([seed % 2**32, epoch]), self.frame_subsampling_factor
         visits = (
             (
@@ -103,7 +105,7 @@ class EgsDir:
             )
             for number in rng.permutation(len(self._archives)).tolist()
         )
-        return _load(itertools.islice(_plan(visits, minibatch_size), start, None))
+        return _load(itertools.islice(_plan(visits, minibatch_size), start, None, stride))
 
     def validation(self, minibatch_size: int) -> Iterator[Minibatch]:
         """The examples of `valid_diagnostic.cegs`, if there is one."""

@@ -98,6 +98,10 @@ class Layer:
             narrow = self.directions_in
         self.narrow_directions = device.zeros(narrow.shape, dtype) if self.projects else None
 
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.weights.size)
+
     def weight_copies(self) -> list[Copy]:
         if not self.multiplies_first:
             return [Copy(self.operand[:, : self.shape.stride], self.weights)]
@@ -172,7 +176,7 @@ class Parameters:
         parts = []
         for name, layer in self.layers.items():
             shape = layer.shape
-            matrix = host[layer.offset :][: shape.rows * shape.stride].reshape(shape.rows, shape.stride)
+            matrix = host[layer.span].reshape(shape.rows, shape.stride)
             parts.append((name, matrix[:, : shape.linear_cols], matrix[:, shape.cols - 1]))
         return parts
 

@@ -15,7 +15,7 @@ import numpy as np
 from chain.errors import FormatError
 from chain.io.files import open_output
 
-Arrays = dict[str, np.ndarray]
+_TRAINER = "trainer/"
 
 
 @dataclass
@@ -23,22 +23,19 @@ class Checkpoint:
     """`step` minibatches are done, which also fixes the place in the data and in the schedules.
 
     trainer: its parameters, statistics, natural-gradient and random state.
-    round_start: the parameters when this round began. sums: those of the `num_averaged` models so far.
+    round_start: the weights when this round began. weight_sum: over the `num_averaged` models so far.
     """
 
     step: int = 0
     seconds: float = 0.0
     num_averaged: int = 0
-    trainer: Arrays = field(default_factory=dict)
-    round_start: Arrays = field(default_factory=dict)
-    sums: Arrays = field(default_factory=dict)
+    trainer: dict[str, np.ndarray] = field(default_factory=dict)
+    round_start: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    weight_sum: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float64))
 
     def save(self, path: Path) -> None:
-        arrays: dict[str, Any] = {}
-        for name, value in vars(self).items():
-            arrays |= (
-                {f"{name}/{key}": a for key, a in value.items()} if isinstance(value, dict) else {name: value}
-            )
+        arrays: dict[str, Any] = {name: value for name, value in vars(self).items() if name != "trainer"}
+        arrays |= {_TRAINER + name: array for name, array in self.trainer.items()}
         with open_output(path) as file:
             np.savez(file, **arrays)
 
@@ -46,16 +43,16 @@ class Checkpoint:
     def load(cls, path: Path) -> "Checkpoint":
         try:
             with np.load(path) as archive:
-                checkpoint = cls(
-                    int(archive["step"]), float(archive["seconds"]), int(archive["num_averaged"])
+                return cls(
+                    int(archive["step"]),
+                    float(archive["seconds"]),
+                    int(archive["num_averaged"]),
+                    {key.removeprefix(_TRAINER): archive[key] for key in archive if key.startswith(_TRAINER)},
+                    archive["round_start"],
+                    archive["weight_sum"],
                 )
-                for entry in archive:
-                    name, _, key = entry.partition("/")
-                    if key:
-                        vars(checkpoint)[name][key] = archive[entry]
         except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
             raise FormatError(f"{path}: is damaged; remove it to train this stage from its start") from None
-        return checkpoint
 
 
 class DeferredSignals:

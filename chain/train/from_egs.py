@@ -39,8 +39,8 @@ class EgsMinibatches:
     def steps_per_epoch(self) -> int:
         return self.egs.num_minibatches(self.size)
 
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Minibatch]:
-        return self.egs.minibatches(epoch, self.size, self.seed, start)
+    def epoch(self, epoch: int, start: int = 0, stride: int = 1) -> Iterator[Minibatch]:
+        return self.egs.minibatches(epoch, self.size, self.seed, start, stride)
 
     def validation(self) -> Iterator[Minibatch]:
         return self.egs.validation(self.size)

@@ -1,7 +1,7 @@
 """One training stage: steps in rounds, with checkpoints, and then the average of the last rounds' models.
 
 Everything that affects the result is a function of the step's number or is in the checkpoint. So a run that
-is stopped anywhere and resumed ends with the same bytes.
+is stopped anywhere and resumed with as many ranks ends with the same bytes.
 """
 
 import functools
@@ -21,10 +21,12 @@ from chain.errors import ChainError
 from chain.experiment.metrics import MetricsLog, ProgressRecord
 from chain.io.background import ordered_map, prefetch
 from chain.nnet.nnet import Nnet
-from chain.train.checkpoint import Arrays, Checkpoint, DeferredSignals
+from chain.train.averaging import Averager
+from chain.train.checkpoint import Checkpoint, DeferredSignals
 from chain.train.failures import check_failures
 from chain.train.memory import Job, Splitter
 from chain.train.progress import progress
+from chain.train.ranks import Ranks
 from chain.train.schedule import Schedule
 from chain.train.step import Totals, Trainer
 
@@ -38,7 +40,7 @@ class MinibatchSource(Protocol):
     @property
     def steps_per_epoch(self) -> int: ...
 
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Minibatch]: ...
+    def epoch(self, epoch: int, start: int = 0, stride: int = 1) -> Iterator[Minibatch]: ...
 
     def validation(self) -> Iterator[Minibatch]: ...
 
@@ -60,90 +62,123 @@ class _Work:
 
 @dataclass
 class TrainingLoop:
+    """Every rank runs one. Rank 0 alone has `metrics`, and measures, validates and writes."""
+
     stage: str
     trainer: Trainer
     source: MinibatchSource
     schedule: Schedule
-    metrics: MetricsLog
+    ranks: Ranks
+    metrics: MetricsLog | None
     checkpoint_path: Path
     checkpoint_seconds: float
 
     def __post_init__(self) -> None:
-        self.splitter = Splitter(self.trainer)
+        self._splitter, self._averager = Splitter(self.trainer), Averager(self.trainer, self.ranks)
+        weights = self.trainer.parameters.weights
+        self._weights = self.trainer.device.pinned(weights.shape, weights.dtype)
 
-    def run(self) -> Nnet:
-        """Train from the checkpoint, if there is one, to the end. Returns the final network."""
+    def run(self) -> Nnet | None:
+        """Train from the checkpoint, if there is one, to the end. Rank 0 gets the final network."""
         state = self._resume()
         with DeferredSignals() as signals:
             self._train(state, signals)
-        if state.step < self.schedule.num_steps:  # the caller's own signal handler has returned
+        if state.step < self.schedule.num_steps:  # the signal was another rank's, or its handler has returned
             raise ChainError(f"{self.stage}: stopped by a signal; run it again to go on")
-        return self._final_network(state)
+        return self._final_network(state) if self.ranks.is_first else None
 
     def _resume(self) -> Checkpoint:
-        if self.checkpoint_path.exists():
+        if self.ranks.share(self.checkpoint_path.exists()):
             state = Checkpoint.load(self.checkpoint_path)
             self.trainer.restore(state.trainer)
-            logger.info("%s: resuming after step %d of %d", self.stage, state.step, self.schedule.num_steps)
         else:
-            state = Checkpoint(round_start=_parameters(self.trainer.nnet()))
+            state = Checkpoint(round_start=self._fetch_weights().copy())
+        if self.metrics is None:
+            self.trainer.take_totals()  # they are rank 0's
+            return Checkpoint(state.step)
         self.metrics.rewind(self.stage, state.step)
+        if state.step:
+            logger.info("%s: resuming after step %d of %d", self.stage, state.step, self.schedule.num_steps)
         return state
 
     def _train(self, state: Checkpoint, signals: DeferredSignals) -> None:
-        schedule, work, saved = self.schedule, _Work(), time.monotonic()
-        minibatches = itertools.islice(self._minibatches(state.step), schedule.num_steps - state.step)
+        schedule, ranks, work, saved = self.schedule, self.ranks, _Work(), time.monotonic()
         with (
-            closing(self._jobs(minibatches)) as jobs,
-            progress(self.stage, state.step, schedule.num_steps) as bar,
+            closing(self._jobs(self._minibatches(state.step))) as jobs,
+            progress(self.stage, state.step, schedule.num_steps, shown=ranks.is_first) as bar,
         ):
-            for job in jobs:
-                if not work.steps:
-                    self.trainer.set_dropout(schedule.dropout(state.step))
-                rate = schedule.learning_rate(state.step)
-                self.splitter.run(job, functools.partial(self.trainer.step, learning_rate=rate))
-                state.step += 1
-                work.add(job.minibatch)
-                bar.advance()
+            while span := schedule.span(state.step):
+                for step, job in zip(schedule.share(span, ranks.rank), jobs, strict=False):
+                    self._step(step, job, work)
+                is_stopping = any(ranks.gather(signals.received is not None))
+                self._averager.average()
+                state.step = span.stop
+                bar.advance(len(span))
                 if schedule.ends_round(state.step):
-                    bar.show(self._end_round(state, work))
-                    work = _Work()
-                is_stopping = signals.received is not None
-                if is_stopping or time.monotonic() - saved >= self.checkpoint_seconds:
-                    state.trainer = self.trainer.state()
-                    state.save(self.checkpoint_path)
+                    works, work = ranks.gather(work), _Work()
+                    if self.metrics is not None:
+                        self.metrics.write(record := self._end_round(state, works))
+                        bar.show(record)
+                        work = _Work()
+                if ranks.is_first and (is_stopping or time.monotonic() - saved >= self.checkpoint_seconds):
+                    self._save(state, is_stopping)
                     saved = time.monotonic()
                 if is_stopping:
-                    logger.info(
-                        "%s: saved after step %d; the same command goes on from there", self.stage, state.step
-                    )
+                    ranks.share(None)  # a rank that left sooner would have the launcher kill rank 0
                     return
 
-    def _minibatches(self, step: int) -> Iterator[Minibatch]:
-        """Those from `step` on, without end."""
-        first, start = divmod(step, self.source.steps_per_epoch)
-        for epoch in itertools.count(first):
-            yield from self.source.epoch(epoch, start if epoch == first else 0)
+    def _step(self, step: int, job: Job, work: _Work) -> None:
+        if not work.steps:
+            self.trainer.set_dropout(self.schedule.dropout(step))
+        rate = self.schedule.learning_rate(step) * self.ranks.size
+        self._splitter.run(job, functools.partial(self.trainer.step, learning_rate=rate))
+        work.add(job.minibatch)
+
+    def _save(self, state: Checkpoint, is_stopping: bool) -> None:
+        state.trainer = self.trainer.state(state.trainer)
+        state.save(self.checkpoint_path)
+        if is_stopping:
+            logger.info(
+                "%s: saved after step %d; the same command goes on from there", self.stage, state.step
+            )
+
+    def _minibatches(self, steps_done: int) -> Iterator[Minibatch]:
+        """Those of this rank's remaining steps."""
+        steps = self.schedule.share(range(steps_done, self.schedule.num_steps), self.ranks.rank)
+        size = self.source.steps_per_epoch
+        while steps:
+            epoch, start = divmod(steps[0], size)
+            count = min(len(range(start, size, steps.step)), len(steps))
+            yield from itertools.islice(self.source.epoch(epoch, start, steps.step), count)
+            steps = steps[count:]
 
     def _jobs(self, minibatches: Iterable[Minibatch]) -> Generator[Job, None, None]:
-        return prefetch(ordered_map(self.splitter.prepare, minibatches, _PREPARERS, _AHEAD), _AHEAD)
+        return prefetch(ordered_map(self._splitter.prepare, minibatches, _PREPARERS, _AHEAD), _AHEAD)
 
-    def _end_round(self, state: Checkpoint, work: _Work) -> ProgressRecord:
+    def _fetch_weights(self) -> np.ndarray:
+        """Valid until the next call."""
+        return self.trainer.device.to_host(self.trainer.parameters.weights, self._weights)
+
+    def _end_round(self, state: Checkpoint, works: list[_Work]) -> ProgressRecord:
         train = self.trainer.take_totals()
-        sequences = work.sequences * train.steps // work.steps  # the round may have begun in an earlier run
+        # The round may have begun in an earlier run.
+        sequences = sum(work.sequences for work in works) * train.steps // sum(work.steps for work in works)
         check_failures(train, train.steps, sequences, self.stage)
-        parameters = _parameters(self.trainer.nnet())
-        change = {name: _relative_change(state.round_start[name], now) for name, now in parameters.items()}
-        state.round_start = parameters
+        weights, layers = self._fetch_weights(), self.trainer.parameters.layers
+        change = {
+            name: _advance(state.round_start[layer.span], weights[layer.span])
+            for name, layer in layers.items()
+            if layer.component.updatable
+        }
         if self.schedule.is_averaged(state.step):
-            state.sums = {
-                name: now.astype(np.float64) + state.sums.get(name, 0) for name, now in parameters.items()
-            }
+            if not state.num_averaged:
+                state.weight_sum = np.zeros(weights.size)
+            state.weight_sum += weights
             state.num_averaged += 1
         valid = self._validate()
-        seconds = time.perf_counter() - work.began
+        seconds = time.perf_counter() - works[0].began
         state.seconds += seconds
-        record = ProgressRecord(
+        return ProgressRecord(
             stage=self.stage,
             step=state.step,
             num_steps=self.schedule.num_steps,
@@ -151,7 +186,7 @@ class TrainingLoop:
             seconds=state.seconds,
             learning_rate=self.schedule.learning_rate(state.step - 1),
             dropout=self.schedule.dropout(state.step - 1),
-            frames_per_second=work.frames / seconds,
+            frames_per_second=sum(work.frames for work in works) / seconds,
             train_objective=_per_frame(train.objf, train),
             train_xent=_per_frame(train.xent_objf, train),
             valid_objective=_per_frame(valid.objf, valid),
@@ -160,25 +195,19 @@ class TrainingLoop:
             skipped_steps=train.skipped_steps,
             parameter_change=change,
         )
-        self.metrics.write(record)
-        return record
 
     def _validate(self) -> Totals:
         with closing(self._jobs(self.source.validation())) as jobs:
             for job in jobs:
-                self.splitter.run(job, self.trainer.evaluate)
+                self._splitter.run(job, self.trainer.evaluate)
         return self.trainer.take_totals()
 
     def _final_network(self, state: Checkpoint) -> Nnet:
-        nnet = self.trainer.nnet()
-        for name, component in nnet.updatable_components().items():
-            mean = state.sums[name] / state.num_averaged
-            for array in component.parameters:
-                array[...], mean = mean[: array.size].reshape(array.shape), mean[array.size :]
-        self.trainer.load(nnet)
+        mean = (state.weight_sum / state.num_averaged).astype(np.float32)
+        self.trainer.restore(self.trainer.state() | {"weights": mean})
         self.trainer.set_dropout(0.0)
         minibatches = itertools.islice(self.source.epoch(0), _STATISTICS_STEPS)
-        parts = itertools.chain.from_iterable(map(self.splitter.parts, minibatches))
+        parts = itertools.chain.from_iterable(map(self._splitter.parts, minibatches))
         self.trainer.recompute_statistics(map(self.trainer.prepare, parts))
         valid = self._validate()
         score = f"; its validation objective is {valid.objf / valid.weight:.4f}" if valid.weight else ""
@@ -188,15 +217,13 @@ class TrainingLoop:
         return self.trainer.nnet()
 
 
-def _parameters(nnet: Nnet) -> Arrays:
-    """One vector for each component that has parameters."""
-    components = nnet.updatable_components().items()
-    return {name: np.concatenate([array.ravel() for array in c.parameters]) for name, c in components}
-
-
-def _relative_change(before: np.ndarray, after: np.ndarray) -> float:
+def _advance(before: np.ndarray, after: np.ndarray) -> float:
+    """Overwrite `before` with `after`, and return the norm of their difference relative to the larger."""
     norm = max(np.linalg.norm(before), np.linalg.norm(after))
-    return float(np.linalg.norm(after - before) / norm) if norm else 0.0
+    before -= after
+    change = np.linalg.norm(before)
+    before[:] = after
+    return float(change / norm) if norm else 0.0
 
 
 def _per_frame(value: float, totals: Totals) -> float | None:

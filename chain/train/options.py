@@ -15,7 +15,14 @@ from chain.options import group, option
 _AUTO = ". Default: by corpus size"
 
 # These change how or how far a run goes, but not what it trains, so a resumed run may give other values.
-FREE_OPTIONS = ("use-gpu", "checkpoint-seconds", "prepare-only", "max-skipped", "max-oov-rate")
+FREE_OPTIONS = (
+    "use-gpu",
+    "checkpoint-seconds",
+    "average-period",
+    "prepare-only",
+    "max-skipped",
+    "max-oov-rate",
+)
 
 _ALTERNATIVES = [
     (
@@ -35,6 +42,11 @@ class TrainOptions:
     precision: Precision = option("auto", PRECISION_HELP)
     srand: int = option(0, "Seed of every random choice", minimum=0, maximum=2**31 - 1)
     checkpoint_seconds: float = option(120.0, "Time between checkpoints", minimum=0)
+    average_period: int | None = option(
+        None,
+        "Under MPI, a rank's steps between model averages. Default: by corpus size, up to 100",
+        minimum=1,
+    )
     prepare_only: bool = option(False, "Stop once the tree and the denominator graph are written")
     flat_start_only: bool = option(False, "Train the final model on whole transcripts, with no alignment")
 

@@ -4,12 +4,13 @@
 
 --flat-start-only goes from the features to training on whole transcripts. --init aligns with the given
 model and keeps its tree. --tree-dir gives the tree, and --lat-dir the alignments too. --egs-dir leaves only
-the training.
+the training. Under MPI, rank 0 runs the stages, and the other ranks join it for the last.
 """
 
 import dataclasses
 import logging
 import shutil
+import socket
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +32,10 @@ from chain.train.corpus import Corpus, perturbed_data, prepare_corpus, wants_per
 from chain.train.from_egs import train_from_egs
 from chain.train.network import Interface, network_xconfig, new_network, with_learning_rate_factors
 from chain.train.options import TrainOptions
+from chain.train.ranks import Ranks, launched_ranks
 from chain.train.recipe import Recipe, choose_recipe
 from chain.train.run import Run
-from cudamatrix.device import select_device
+from cudamatrix.device import Device, select_device
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +58,31 @@ def train(data_dir: str | Path, lang_dir: str | Path, exp_dir: str | Path, **opt
 
 
 def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions) -> None:
+    with launched_ranks() as ranks:
+        if (first := ranks.share(exp_dir)) != exp_dir:
+            raise OptionError(
+                f"rank 0 trains {first}, and rank {ranks.rank} {exp_dir}; give all ranks one command"
+            )
+        device = select_device(opts.use_gpu, index=ranks.gpu)
+        if len(places := ranks.gather(f"{device.name} of {socket.gethostname()}")) > 1 and ranks.is_first:
+            logger.info("The ranks are on %s", ", ".join(places))
+        if ranks.is_first:
+            _lead(data_dir, lang_dir, exp_dir, opts, device, ranks)
+            ranks.share(None)
+        else:
+            while task := ranks.share(None):
+                task.run(device, ranks, None)
+
+
+def _lead(
+    data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions, device: Device, ranks: Ranks
+) -> None:
     settings.check_folder_is_free(exp_dir)
     lang = Lang.read(lang_dir)
     with locked(exp_dir):
         settings.check_unchanged(exp_dir, settings.option_settings(opts))
         _remove_unfinished_files(exp_dir)
-        run = Run(exp_dir, opts, select_device(opts.use_gpu), MetricsLog(exp_dir))
+        run = Run(exp_dir, opts, device, MetricsLog(exp_dir), ranks)
         if opts.egs_dir:
             train_from_egs(run, opts.egs_dir, data_dir, lang)
         else:

@@ -18,8 +18,8 @@ class Progress:
     def __init__(self, bar: tqdm) -> None:
         self._bar = bar
 
-    def advance(self) -> None:
-        self._bar.update()
+    def advance(self, steps: int) -> None:
+        self._bar.update(steps)
 
     def show(self, record: ProgressRecord) -> None:
         summary = f"objective {_number(record.train_objective)}"
@@ -35,8 +35,8 @@ class Progress:
 
 
 @contextmanager
-def progress(stage: str, step: int, num_steps: int) -> Iterator[Progress]:
-    hidden = not sys.stderr.isatty()
+def progress(stage: str, step: int, num_steps: int, *, shown: bool) -> Iterator[Progress]:
+    hidden = not (shown and sys.stderr.isatty())
     with tqdm(
         desc=stage, initial=step, total=num_steps, bar_format=_BAR, disable=hidden, smoothing=0.02
     ) as bar:

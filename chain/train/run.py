@@ -1,6 +1,5 @@
-"""What the stages of one `chain-train` run share: its folder, options, device and metrics."""
+"""What the stages of one `chain-train` run share: its folder, options, device, metrics and ranks."""
 
-import dataclasses
 import logging
 import math
 import time
@@ -16,13 +15,11 @@ from chain.experiment.metrics import MetricsLog, SkippedRecord, StageRecord
 from chain.io.text import write_lines
 from chain.nnet.model import AcousticModel, write_model
 from chain.nnet.nnet import Nnet
-from chain.objective.den_graph import DenominatorGraph
-from chain.train.loop import MinibatchSource, TrainingLoop
-from chain.train.network import with_learning_rate_factors
+from chain.train.loop import MinibatchSource
 from chain.train.options import TrainOptions
+from chain.train.ranks import Ranks
 from chain.train.recipe import Recipe
-from chain.train.schedule import Schedule
-from chain.train.step import StepOptions, Trainer
+from chain.train.task import Task
 from cudamatrix.device import Device
 
 logger = logging.getLogger(__name__)
@@ -36,6 +33,7 @@ class Run:
     opts: TrainOptions
     device: Device
     metrics: MetricsLog
+    ranks: Ranks
 
     @property
     def work(self) -> Path:
@@ -71,36 +69,19 @@ class Run:
     ) -> None:
         """Train from `nnet` or the stage's checkpoint, on the folder's graphs, and write its final.mdl."""
         opts, experiment = self.opts, Experiment.open(folder, needs=())
-        num_steps = math.ceil(recipe.epochs * source.steps_per_epoch)
-        rates = recipe.initial_learning_rate, recipe.final_learning_rate
-        schedule = Schedule(num_steps, *rates, opts.dropout, opts.average_last)
         checkpoint = self.work / f"{stage.replace(' ', '_')}_checkpoint.npz"
-        size = f"{nnet.num_parameters():,} parameters, {num_steps} steps"
+        task = Task(stage, nnet, experiment.path("den_fst"), source, recipe, opts, checkpoint)
+        schedule, ranks = task.schedule(self.ranks.size), self.ranks
+        size = f"{nnet.num_parameters():,} parameters, {schedule.num_steps} steps"
+        if ranks.size > 1:
+            size += f" over {ranks.size} ranks, --average-period={schedule.span_steps // ranks.size}"
         logger.info("%s: %s: %s", stage, size, recipe.describe(with_network=not (opts.xconfig or opts.init)))
         with self.stage(stage) as details:
-            trainer = self._trainer(
-                nnet, DenominatorGraph.read(experiment.path("den_fst"), nnet.dim("output"))
-            )
-            loop = TrainingLoop(
-                stage, trainer, source, schedule, self.metrics, checkpoint, opts.checkpoint_seconds
-            )
-            final = loop.run()
+            ranks.share(task)
+            final = task.run(self.device, ranks, self.metrics)
+            assert final is not None, "rank 0 runs the stages"
             for name, component in nnet.updatable_components().items():  # nothing stays frozen in the file
                 final.updatable_components()[name].learning_rate_factor = component.learning_rate_factor
             final.set_learning_rate(recipe.final_learning_rate)
             write_model(folder / "final.mdl", AcousticModel(experiment.transition_model, final))
-            details.update(parameters=final.num_parameters(), device=self.device.name)
-
-    def _trainer(self, nnet: Nnet, graph: DenominatorGraph) -> Trainer:
-        opts, objective = self.opts, self.opts.objective
-        if objective.xent_regularize and "output-xent" not in nnet.nodes:
-            logger.warning("The model has no output-xent, so it is trained with --xent-regularize=0")
-            objective = dataclasses.replace(objective, xent_regularize=0.0)
-        step_opts = StepOptions(
-            max_param_change=opts.max_param_change,
-            backstitch_training_scale=opts.backstitch_training_scale,
-            precision=opts.precision,
-            srand=opts.srand,
-        )
-        slowed = with_learning_rate_factors(nnet, opts.learning_rate_factors)
-        return Trainer(slowed, graph, objective, step_opts, self.device)
+            details.update(parameters=final.num_parameters(), device=self.device.name, ranks=ranks.size)

@@ -35,6 +35,7 @@ from chain.nnet.nnet import Nnet
 from chain.train.corpus import Corpus
 from chain.train.network import network_xconfig, new_network
 from chain.train.options import TrainOptions
+from chain.train.ranks import ALONE
 from chain.train.recipe import Recipe, flat_start_recipe
 from chain.train.run import Run
 from cudamatrix.threads import num_threads
@@ -57,7 +58,8 @@ def flat_start_model(run: Run, corpus: Corpus) -> Experiment:
         kept = {
             name: getattr(run.opts, name) for name in ("precision", "srand", "checkpoint_seconds", "check")
         }
-        plain = dataclasses.replace(run, opts=TrainOptions(**kept, spec_augment=False, dropout=0.0))
+        opts = TrainOptions(**kept, spec_augment=False, dropout=0.0)
+        plain = dataclasses.replace(run, opts=opts, ranks=ALONE)
         recipe = flat_start_recipe(hours, run.opts)
         flat_start_graphs(plain, corpus, folder, numbers, is_final=False)
         examples = whole_utterances(plain, corpus, folder, numbers)

@@ -7,6 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from chain.nnet.nnet import Nnet
 from chain.nnet.nodes import ComponentNode, OutputNode
 from chain.nnet.ops.masks import proportion_of
 from chain.nnet.ops.update import GLOBAL_LIMITS, LAYER_LIMITS, SKIPPED, STEPS
+from chain.nnet.parameters import Parameters
 from chain.nnet.updater import Updater
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import NumeratorBatch
@@ -212,10 +214,17 @@ class Trainer:
         self._nnet.check_same_structure(nnet)
         self._network.load(nnet)
 
-    def state(self) -> dict[str, np.ndarray]:
-        """All that `restore` needs to continue bit for bit, in a trainer made with the same arguments."""
+    @property
+    def parameters(self) -> Parameters:
+        return self._network.parameters
+
+    def state(self, out: Mapping[str, np.ndarray] = MappingProxyType({})) -> dict[str, np.ndarray]:
+        """All that `restore` needs to continue bit for bit, in a trainer made with the same arguments.
+
+        out: arrays to fill, in place of new ones.
+        """
         arrays = self._updater.state() | {"totals": self._totals}
-        state = {name: self.device.to_host(array) for name, array in arrays.items()}
+        state = {name: self.device.to_host(array, out.get(name)) for name, array in arrays.items()}
         return state | {"position": np.array([self._minibatches, self._passes])}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:

@@ -79,9 +79,13 @@ class ndarray:
     def data(self):
         return Pointer(self)
 
-    def get(self):
+    def get(self, out=None):
         get_current_stream().refuse_in_capture("a copy to the host")
-        return self.host.copy()
+        if out is None:
+            return self.host.copy()
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
+        out[...] = self.host
+        return out
 
     def item(self):
         return self.get().item()
