@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from chain.data.example import ChainExample, read_chain_examples
 from chain.data.example_indexes import Indexes
-from chain.data.example_merging import MinibatchRules, merge_examples
+from chain.data.example_merging import MinibatchRules, merge_examples, merge_packed
 from chain.data.example_minibatch import to_minibatch
 from chain.data.example_packed import PackedExample, packed_example_holder
 from chain.errors import DataError, FormatError, OptionError
@@ -68,6 +68,13 @@ def test_packed_examples_act_as_parsed_ones(styles, shift):
     for ours, example in zip(packed, examples, strict=True):
         expected = to_bytes(example.shifted(shift).write)
         assert ours.shifted(shift).data == to_bytes(ours.shifted(shift).unpack("key").write) == expected
+
+
+@given(STYLES, st.lists(st.booleans(), min_size=1, max_size=4))
+def test_packed_examples_merge_as_parsed_ones(style, compressed):
+    examples = [random_example(seed, **style | {"compress": each}) for seed, each in enumerate(compressed)]
+    merged = merge_packed([PackedExample.pack(example) for example in examples], "key")
+    assert to_bytes(merged.write) == to_bytes(merge_examples(examples).write)
 
 
 def test_a_known_form_lets_through_nothing_that_parsing_would_read_otherwise():

@@ -4,6 +4,7 @@ import sys
 import tracemalloc
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from chain.cli import (
@@ -14,7 +15,10 @@ from chain.cli import (
 )
 from chain.data.example import read_chain_examples
 from chain.data.example_packed import read_packed_examples
-from support.examples import random_example, write_examples
+from chain.graph.supervision import Supervision
+from chain.io.fst import Fst
+from chain.io.stream import to_bytes
+from support.examples import NUM_PDFS, random_example, write_examples
 
 TOOLS = {
     "copy": nnet3_chain_copy_egs.main,
@@ -105,6 +109,40 @@ def test_no_examples_exit_1_and_a_cut_archive_255_with_nothing_written(folder, t
     assert not (folder / "out").exists()
 
 
+@pytest.mark.parametrize("tool", ["copy", "shuffle", "subset", "merge --minibatch-size=4"])
+@pytest.mark.parametrize(
+    "source, sink, cause",
+    [
+        ("ark:(cat egs; exit 3) | cat |", "ark:out", "exit code 3"),
+        ("ark:egs", "ark:/dev/full", "No space left"),
+        ("ark:egs", "ark:| cat >/dev/full", "exit code 1"),
+    ],
+)
+def test_a_failed_pipe_or_a_full_disk_is_an_error(folder, capsys, tool, source, sink, cause):
+    name, *options = tool.split()
+    assert TOOLS[name]([*options, source, sink]) == 255
+    assert cause in capsys.readouterr().err.splitlines()[-1] and not (folder / "out").exists()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "fst, cause",
+    [
+        (Fst.from_arcs([], [], [], [], [], []), "has no states"),
+        (Fst.from_arcs([0, 0], [0, 1], 1, 1, 0, [np.inf, 0]), "one arc a frame"),
+        (Fst.from_arcs(range(4), range(1, 5), 99, 99, 0, [np.inf] * 4 + [0]), "labels from 0 to 11"),
+    ],
+)
+def test_merging_a_damaged_graph_fails(folder, capsys, monkeypatch, workers, fst, cause):
+    monkeypatch.setattr("chain.data.example_tools._num_mergers", lambda: workers)
+    unchecked = to_bytes(lambda writer: fst.write(writer, "compact_acceptor"))
+    bad = random_example(1).with_supervision(Supervision(1.0, 1, 4, NUM_PDFS, False, [unchecked]))
+    write_examples("bad", {"a": random_example(0), "b": bad})
+    assert ours("merge --minibatch-size=2 ark:bad ark:out") == 255
+    assert re.search(f"bad: key a or an example merged with it: .*{cause}", capsys.readouterr().err)
+    assert not (folder / "out").exists()
+
+
 def test_merging_twice_or_to_nothing_fails(folder, capsys):
     assert ours("merge --minibatch-size=64 ark:egs ark:out") == 1
     assert ours("merge --minibatch-size=2 ark:egs ark:a") == 0
@@ -186,6 +224,20 @@ def test_the_bytes_are_kaldis(kaldi, golden, folder, line):
     write_examples("languages", {f"u{n}?tw=1&lang={'xy'[n % 2]}": random_example(n) for n in range(8)})
     both(kaldi, line.format(golden))
     assert (folder / "ours").read_bytes() == (folder / "theirs").read_bytes()
+
+
+def test_an_archive_and_its_script_are_kaldis(kaldi, folder):
+    both(kaldi, "copy ark:egs ark,scp:OUT,OUT.scp")
+    assert (folder / "ours.scp").read_text() == (folder / "theirs.scp").read_text().replace("theirs", "ours")
+    assert ours("copy scp:theirs.scp ark:again") == 0
+    assert (folder / "again").read_bytes() == (folder / "theirs").read_bytes()
+
+
+@pytest.mark.parametrize("tool", ["shuffle", "shuffle --buffer-size=5", "subset --n=40", "subset --n=7"])
+def test_random_tools_keep_as_many_of_the_same_examples_as_kaldis(kaldi, folder, tool):
+    both(kaldi, f"{tool} ark:egs ark:OUT")
+    found, wanted = entries("ours"), entries("theirs")
+    assert len(found) == len(set(found)) == len(wanted) and {*found, *wanted} <= set(entries("egs"))
 
 
 @pytest.mark.parametrize("rules", ["1:64", "100=5,2/150=3,1"])

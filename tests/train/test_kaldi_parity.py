@@ -14,6 +14,7 @@ from chain.nnet.components.dropout import (
     SpecAugmentTimeMaskComponent,
 )
 from chain.nnet.components.nonlinear import BatchNormComponent, RectifiedLinearComponent
+from chain.nnet.config import nnet_from_config
 from chain.nnet.model import read_nnet, write_model
 from support.kaldi_programs import call, device_options, overall
 from support.networks import EVERY_COMPONENT, every_component, parameter_vector
@@ -34,6 +35,20 @@ FOR_GOLDEN_EXAMPLES = (
     .replace("dim=10 block-dim=5 add-log-stddev=true", "dim=12 block-dim=6 target-rms=0.5")
     .replace("dim=7", "dim=176")
 )
+# A frame of 5 x 4 x 2 in which y = 1 repeats y = 0 and y = 3 repeats y = 2, so most maxima are tied.
+TIED_POOLING = """\
+input-node name=input dim=40
+component name=first type=AffineComponent input-dim=40 output-dim=20 param-stddev=0.01
+component-node name=first component=first input=input
+component name=pairs type=PermuteComponent column-map={column_map}
+component-node name=pairs component=pairs input=Append(first, first)
+component name=pool type=MaxpoolingComponent input-x-dim=5 input-y-dim=4 input-z-dim=2 pool-x-size=3 \
+pool-y-size=2 pool-z-size=1 pool-x-step=2 pool-y-step=1 pool-z-step=1
+component-node name=pool component=pool input=pairs
+component name=last type=AffineComponent input-dim=12 output-dim=176
+component-node name=last component=last input=pool
+output-node name=output input=last
+""".format(column_map=",".join(map(str, np.arange(40).reshape(2, 10, 2).transpose(1, 0, 2).ravel())))
 
 
 @pytest.fixture(autouse=True)
@@ -155,6 +170,32 @@ def test_steps_match_live_kaldi(golden, kaldi, tmp_path, capsys, device, system,
     assert np.abs(parameter_vector(theirs) - parameter_vector(nnet)).max() > 2e-3
     np.testing.assert_allclose(parameter_vector(ours), parameter_vector(theirs), rtol=0, atol=1e-4)
     assert_same_batchnorm(ours, theirs)
+
+
+def test_pooling_with_tied_maxima_matches_live_kaldi(kaldi, tmp_path, capsys, device):
+    """Each tied element gets the whole derivative. Sharing it would halve the step of the first layer."""
+    nnet = nnet_from_config(TIED_POOLING, 0)
+    nnet.set_learning_rate(0.001)
+    write_model(tmp_path / "0.raw", nnet)
+    arguments = [*OBJECTIVE[:2], "--max-param-change=0", f"{tmp_path}/0.raw"]
+    arguments += ["lattice/den.fst", "ark:lattice/merged.cegs"]
+    log = kaldi(f"nnet3-chain-train --use-gpu=no {' '.join(arguments)} {tmp_path}/theirs").stderr
+    assert call("train", *device_options(device), *arguments, tmp_path / "ours") == 0
+    assert_same_objectives(capsys.readouterr().err, log)
+    ours, theirs = read_nnet(tmp_path / "ours"), read_nnet(tmp_path / "theirs")
+    step = theirs.components["first"].linear_params - nnet.components["first"].linear_params
+    assert np.abs(step).max() > 0.1
+    np.testing.assert_allclose(parameter_vector(ours), parameter_vector(theirs), rtol=0, atol=1e-4)
+
+
+def test_kaldi_computes_our_objective_from_a_model_that_we_trained(kaldi, tmp_path, capsys):
+    name, (den_fst, egs) = SYSTEMS["arch/cnn_tdnnf"][0], WITH_IVECTORS
+    assert call("train", *OBJECTIVE, "--use-gpu=no", name, den_fst, f"ark:{egs}", tmp_path / "1.raw") == 0
+    capsys.readouterr()
+    arguments = [*OBJECTIVE, f"{tmp_path}/1.raw", den_fst, f"ark:{egs}"]
+    assert call("compute-prob", *arguments) == 0
+    log = kaldi(f"nnet3-chain-compute-prob {' '.join(arguments)}").stderr
+    assert_same_objectives(capsys.readouterr().err, log)
 
 
 @pytest.mark.parametrize("options", ["", "--max-objective-evaluations=2 --xent-regularize=0.1"])

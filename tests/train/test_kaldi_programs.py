@@ -1,6 +1,7 @@
 """The programs' behaviour on a synthetic task: what they learn, log and refuse."""
 
 import re
+import resource
 import shlex
 
 import numpy as np
@@ -136,6 +137,21 @@ def test_a_fault_is_named_and_writes_no_model(train, task, tmp_path, fault):
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.parametrize("program", ["compute-prob", "combine"])
+@pytest.mark.parametrize("fault", list(FAULTS)[:7])
+def test_a_fault_stops_diagnostics_and_combination_too(task, tmp_path, capsys, program, fault):
+    damage, message = FAULTS[fault]
+    damage(task)
+    before, egs = set(tmp_path.iterdir()), f"ark:{task.egs}"
+    if program == "combine":
+        status = call(program, CPU, task.den_fst, task.nnet, egs, tmp_path / "final.raw")
+    else:
+        status = call(program, task.nnet, task.den_fst, egs)
+    log = capsys.readouterr().err
+    assert status == 255 and re.search(f"^ERROR .*{message}", log, re.MULTILINE), log
+    assert "Overall" not in log and set(tmp_path.iterdir()) == before
+
+
 def test_one_sequence_without_a_path_is_counted(train, task):
     without_paths(task, 1)
     status, log = train()
@@ -159,6 +175,21 @@ def test_unwritable_outputs(train, tmp_path):
     status, log = train(out="/dev/full")
     assert status == 255 and "No space left" in log
     assert train(out="| cat > /dev/full")[0] == 255
+
+
+def test_a_write_that_fails_halfway_leaves_the_earlier_model(train, tmp_path):
+    assert train()[0] == 0
+    before, limits = (
+        {path: path.read_bytes() for path in tmp_path.iterdir()},
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[tmp_path / "1.raw"]) // 2, limits[1]))
+    try:
+        status, log = train("--momentum=0.5")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 255 and re.search("^ERROR .*1.raw: cannot write", log, re.MULTILINE)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize(
