@@ -1,16 +1,30 @@
-"""The chain objective as a PyTorch loss: our kernels, on torch's memory and current stream."""
+"""The toolkit for PyTorch: the chain objective as a loss, and the minibatches to train with."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from chain.data import augment
+from chain.data.audio import read_audio
+from chain.data.batching import make_buckets
+from chain.data.check import CheckOptions, check_data
+from chain.data.data_dir import DataDir, Utterance
+from chain.data.features import features_from_audio, network_input, read_features, speaker_stats
+from chain.decode.model import needs_of
 from chain.errors import OptionError
+from chain.experiment.folder import Experiment
+from chain.graph.lang import Lang
 from chain.graph.supervision import Supervision
+from chain.graph.supervision_compiler import SupervisionCompiler
+from chain.io.fst import Fst, read_fst
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.objective import ChainObjective
@@ -19,9 +33,104 @@ from cudamatrix.device import Array, Shape
 from cudamatrix.errors import DeviceError, ShapeError
 from cudamatrix.matrix import CuMatrix
 
-__all__ = ["ChainLoss"]
+__all__ = ["ChainDataset", "ChainLoss"]
 
+_NO_PATH = Fst.from_arcs([], [], [], [], [], [])
 _TYPES = {np.float32: torch.float32, np.float64: torch.float64, np.int32: torch.int32}
+
+
+class _Batch(NamedTuple):
+    keys: list[str]
+    features: torch.Tensor  # float32 [N, frames, feature_dim], padded with zeros
+    lengths: torch.Tensor  # int64 [N]: input frames
+    supervision: Supervision | None  # of ceil(lengths / frame_subsampling_factor) output frames
+
+
+class ChainDataset(torch.utils.data.Dataset):
+    """A data folder as batches of whole utterances of similar length: (keys, features, lengths, supervision).
+
+    An item is a batch, so give `DataLoader` batch_size=None. It is made when it is asked for, and is always
+    the same; torch's samplers shuffle the batches, and deal them evenly to ranks.
+
+    exp_dir: of `chain-train`, with or without --prepare-only. It gives the graphs and the feature settings.
+    lang_dir: None for data to decode, which needs no transcripts and gets no supervision.
+    max_frames: input frames in a batch, with padding. A longer utterance is a batch of its own.
+    perturb: take each utterance at speeds 0.9, 1 and 1.1, and at random volumes.
+    seed: of the volumes and the dither.
+    """
+
+    def __init__(
+        self,
+        data_dir: str | Path,
+        lang_dir: str | Path | None,
+        exp_dir: str | Path,
+        *,
+        max_frames: int = 10_000,
+        perturb: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if max_frames < 1:
+            raise OptionError(f"max_frames={max_frames}: must be at least 1")
+        data, lang = DataDir.read(Path(data_dir)), None if lang_dir is None else Lang.read(Path(lang_dir))
+        self._experiment = experiment = Experiment.open(exp_dir, ["transitions", *needs_of(data)])
+        self._seed, self.frame_subsampling_factor = seed, experiment.frame_subsampling_factor
+        self.compiler = None if lang is None else _compiler(lang, experiment)
+        checked = check_data(
+            data,
+            dataclasses.replace(experiment.front_end, ivectors=None),
+            CheckOptions(),
+            lang=lang,
+            frame_subsampling_factor=self.frame_subsampling_factor,
+            prefer_audio=perturb,
+        )
+        self._front_end, self.feature_dim = checked.front_end, checked.feature_dim
+        self._data = data = augment.perturb(checked.data, seed=seed) if perturb else checked.data
+        by_speaker = self._front_end.cmvn.mode == "speaker"
+        self._stats = speaker_stats(data, self._front_end.mfcc, seed) if by_speaker else {}
+        frames = np.ceil([checked.num_frames[u.source_key] / u.speed for u in data.utterances])
+        self._batches = [
+            batch
+            for bucket in make_buckets(np.arange(len(data)), frames, len(data), max_frames)
+            for batch in np.array_split(bucket.examples, bucket.num_minibatches)
+        ]
+
+    @cached_property
+    def den_graph(self) -> DenominatorGraph:
+        """For `ChainLoss`. Its `num_pdfs` is the number of outputs that the network needs."""
+        experiment = self._experiment
+        return DenominatorGraph.read(experiment.path("den_fst"), experiment.transition_model.num_pdfs)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> _Batch:
+        """A transcript that the phone LM forbids gets an empty graph, which the loss drops and counts."""
+        utterances = [self._data.utterances[number] for number in self._batches[index]]
+        features = [torch.tensor(self._features(u), dtype=torch.float32) for u in utterances]
+        lengths, supervision = np.array([len(matrix) for matrix in features], np.int64), None
+        if self.compiler is not None:
+            graphs = [self.compiler.numerator(u.words or ()) or _NO_PATH for u in utterances]
+            frames = -(-lengths // self.frame_subsampling_factor)
+            supervision = Supervision.per_sequence(graphs, frames, self.compiler.transition_model.num_pdfs)
+        padded = torch.nn.utils.rnn.pad_sequence(features, batch_first=True)
+        return _Batch([u.key for u in utterances], padded, torch.from_numpy(lengths), supervision)
+
+    def _features(self, utterance: Utterance) -> np.ndarray:
+        if self._data.has_features:
+            raw = read_features(utterance)
+        else:
+            assert utterance.audio is not None and self._front_end.mfcc is not None
+            raw = features_from_audio(
+                utterance, read_audio(utterance.audio), self._front_end.mfcc, self._seed
+            )
+        return network_input(utterance, raw, self._front_end, self._stats.get(utterance.speaker)).features
+
+
+def _compiler(lang: Lang, experiment: Experiment) -> SupervisionCompiler:
+    experiment.require(["tree", "den_fst", "normalization"])
+    experiment.check_phones(lang)
+    normalization = read_fst(experiment.path("normalization"))
+    return SupervisionCompiler(lang, experiment.tree, experiment.transition_model, normalization)
 
 
 class ChainLoss(torch.nn.Module):

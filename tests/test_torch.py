@@ -1,13 +1,27 @@
-"""`ChainLoss`, on the CPU and on torch's GPU."""
+"""`ChainLoss`, on the CPU and on torch's GPU; `ChainDataset`; and the AN4 recipe's use of both."""
 
 import copy
+import importlib
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from chain import ChainError, ChainTrainingOptions, DenominatorGraph, Supervision, read_chain_examples
+from chain.data.data_dir import DataDir
+from chain.data.features import network_inputs
+from chain.experiment.folder import Experiment
+from chain.io.holders import MATRIX
 from chain.io.stream import Reader, read_object
+from chain.io.table import TableWriter, read_table
+from chain.io.text import read_keyed
+from support.audio import write_files
 from support.objective import (
     expected_objective,
     random_den_fst,
@@ -15,10 +29,11 @@ from support.objective import (
     random_output,
     random_supervision,
 )
+from support.tiny import train_tiny
 
 torch = pytest.importorskip("torch")
 
-from chain.torch import ChainLoss  # noqa: E402
+from chain.torch import ChainDataset, ChainLoss  # noqa: E402
 
 PDFS, LENGTHS = 23, [7, 3, 6]
 OPTS = ChainTrainingOptions(l2_regularize=1e-3, leaky_hmm_coefficient=0.1, xent_regularize=0.25)
@@ -117,35 +132,17 @@ def test_a_batch_with_every_sequence_dropped_has_zero_loss(where):
     assert loss.item() == 0 and criterion.totals[3] == 3 and not gradient(output).any()
 
 
-def test_autocast_inputs_are_scored_in_float32(where):
-    criterion, half = ChainLoss(GRAPH, OPTS), leaf(OUTPUT, where, torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_inputs_are_scored_in_float32(where, dtype):
+    criterion, half = ChainLoss(GRAPH, OPTS), leaf(OUTPUT, where, dtype)
     single = half.detach().float().requires_grad_()
-    with torch.autocast(where, torch.bfloat16):
+    with torch.autocast(where, dtype):
         loss = criterion(half, SUPERVISION, half)
     with torch.no_grad():
         assert loss.dtype == torch.float32 and loss == criterion(single, SUPERVISION, single)
     criterion(half, SUPERVISION).backward()
     criterion(single, SUPERVISION).backward()
-    assert torch.equal(half.grad, single.grad.bfloat16())
-
-
-def test_a_model_learns_under_distributed_data_parallel(where, tmp_path):
-    torch.manual_seed(0)
-    torch.distributed.init_process_group(
-        "gloo", init_method=(tmp_path / "group").as_uri(), rank=0, world_size=1
-    )
-    try:
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(PDFS, PDFS).to(where))
-        criterion, features, losses = ChainLoss(GRAPH, OPTS), leaf(OUTPUT, where).detach(), []
-        for _ in range(10):
-            model.zero_grad()
-            losses.append(criterion(model(features), SUPERVISION))
-            losses[-1].backward()
-            for parameter in model.parameters():
-                parameter.data -= 0.2 * parameter.grad
-    finally:
-        torch.distributed.destroy_process_group()
-    assert losses[-1] < losses[0] - 1
+    assert torch.equal(half.grad, single.grad.to(dtype))
 
 
 @pytest.mark.gpu
@@ -154,12 +151,13 @@ def test_it_follows_torchs_stream_and_never_waits_for_it(cuda):
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for scores in (expected, expected):
-            scores.grad = None
-            criterion(1 * scores, SUPERVISION).backward()
+        for _ in range(2):  # loads every kernel, and fills torch's pools
+            expected.grad = None
+            criterion(1 * expected, SUPERVISION, expected).backward()
+        stream.synchronize()
         torch.cuda._sleep(1_000_000_000)  # about half a second
         doubled = (2 * output).detach().requires_grad_()
-        criterion(doubled, SUPERVISION).backward()
+        criterion(doubled, SUPERVISION, doubled).backward()
         assert not stream.query()
     stream.synchronize()
     assert_array_equal(gradient(doubled), gradient(expected))
@@ -177,3 +175,161 @@ def test_it_follows_torchs_stream_and_never_waits_for_it(cuda):
 def test_bad_arguments_are_refused(shape, options, message):
     with pytest.raises(ChainError, match=message):
         ChainLoss(GRAPH)(torch.zeros(shape), SUPERVISION, **options)
+
+
+@pytest.fixture(scope="module")
+def prepared(tiny_corpus, tmp_path_factory):
+    options = {"flat_start_only": True, "leaves": None, "flat_start_epochs": None, "speed_perturb": False}
+    return train_tiny(
+        tiny_corpus, tmp_path_factory.mktemp("exp"), prepare_only=True, cmvn="speaker", **options
+    )
+
+
+@pytest.fixture(scope="module")
+def dataset(tiny_corpus, prepared):
+    return ChainDataset(tiny_corpus.data, tiny_corpus.lang, prepared, max_frames=500)
+
+
+def features_by_key(batches):
+    return {
+        key: matrix[:length].numpy()
+        for keys, features, lengths, _ in batches
+        for key, matrix, length in zip(keys, features, lengths, strict=True)
+    }
+
+
+def test_batches_hold_each_utterance_once_as_the_toolkit_sees_it(dataset, tiny_corpus, prepared):
+    inputs = network_inputs(DataDir.read(tiny_corpus.data), Experiment(prepared).front_end)
+    expected, text = (
+        {item.utterance.key: item.features for item in inputs},
+        read_keyed(tiny_corpus.data / "text"),
+    )
+    assert len(dataset) > 2
+    for keys, features, lengths, supervision in dataset:
+        assert features.shape == (len(keys), lengths.max(), dataset.feature_dim)
+        assert len(keys) * lengths.max() <= 500
+        for n, (key, length) in enumerate(zip(keys, lengths.tolist(), strict=True)):
+            assert_array_equal(features[n, :length], expected.pop(key))
+            assert not features[n, length:].any()
+            alone = dataset.compiler.compile(text[key], -(-length // 3))
+            assert supervision.lengths[n] == alone.frames_per_sequence
+            assert_array_equal(supervision.e2e_fsts[n].arcs, alone.e2e_fsts[0].arcs)
+    assert not expected
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process .* is multi-threaded")
+def test_workers_give_the_same_batches_in_a_new_order_each_epoch(dataset):
+    copied, generator = pickle.loads(pickle.dumps(dataset)), torch.Generator().manual_seed(0)
+    loader = torch.utils.data.DataLoader(
+        copied, batch_size=None, shuffle=True, generator=generator, num_workers=2, persistent_workers=True
+    )
+    first, second = list(loader), list(loader)
+    assert [batch.keys for batch in first] != [batch.keys for batch in second]
+    for batches in (first, second):
+        np.testing.assert_equal(features_by_key(batches), features_by_key(dataset))
+    criterion, batch = ChainLoss(dataset.den_graph), first[0]
+    criterion(torch.zeros(*batch.features.shape[:2], dataset.den_graph.num_pdfs), batch.supervision)
+    assert criterion.totals[2:].tolist() == [batch.supervision.lengths.sum(), 0]
+
+
+def test_perturbation_adds_slower_and_faster_copies(tiny_corpus, prepared):
+    found = features_by_key(ChainDataset(tiny_corpus.test, tiny_corpus.lang, prepared, perturb=True))
+    assert len(found) == 3 * 8
+    assert len(found["sp0.9-u00"]) > len(found["u00"]) > len(found["sp1.1-u00"])
+
+
+def test_given_features_without_transcripts(prepared, tmp_path):
+    matrices = {"long": random_output(RNG, 30, 40), "short": random_output(RNG, 4, 40)}
+    with TableWriter(f"ark,scp:{tmp_path}/feats.ark,{tmp_path}/feats.scp", MATRIX) as writer:
+        for key, matrix in matrices.items():
+            writer.write(key, matrix)
+    batches = list(ChainDataset(tmp_path, None, prepared, max_frames=10))
+    assert [(batch.keys, batch.supervision) for batch in batches] == [(["long"], None), (["short"], None)]
+    for key, features in features_by_key(batches).items():
+        assert_allclose(features, matrices[key] - matrices[key].mean(axis=0), atol=1e-5)
+    with pytest.raises(ChainError, match="perturbation needs audio"):
+        ChainDataset(tmp_path, None, prepared, perturb=True)
+
+
+def test_a_transcript_that_the_phone_lm_forbids_is_dropped_by_the_loss(tiny_corpus, prepared, tmp_path):
+    audio = read_keyed(tiny_corpus.data / "wav.scp")["u00"]
+    write_files(tmp_path, {"wav.scp": [f"a {audio}", f"b {audio}"], "text": ["a am", "b <unk>"]})
+    dataset = ChainDataset(tmp_path, tiny_corpus.lang, prepared)
+    ((_, features, _, supervision),), criterion = dataset, ChainLoss(dataset.den_graph)
+    assert criterion(torch.zeros(*features.shape[:2], dataset.den_graph.num_pdfs), supervision).isfinite()
+    assert criterion.totals[2:].tolist() == [supervision.lengths[0], 1]
+
+
+def test_bad_folders_are_refused_by_name(tiny_corpus, prepared, tmp_path):
+    with pytest.raises(ChainError, match="run chain-train --prepare-only"):
+        ChainDataset(tiny_corpus.data, tiny_corpus.lang, tmp_path)
+    with pytest.raises(ChainError, match="max_frames=0"):
+        ChainDataset(tiny_corpus.data, tiny_corpus.lang, prepared, max_frames=0)
+    other = shutil.copytree(prepared, tmp_path / "other")
+    (other / "phones.txt").write_text((prepared / "phones.txt").read_text().replace("a_", "z_"))
+    with pytest.raises(ChainError, match="has no phone a_"):
+        ChainDataset(tiny_corpus.data, tiny_corpus.lang, other)
+
+
+RANK_SCRIPT = """
+import sys, torch
+from pathlib import Path
+from chain.torch import ChainLoss
+
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+dataset, model = torch.load(folder / "job.pt", weights_only=False)
+torch.distributed.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=2)
+parallel = torch.nn.parallel.DistributedDataParallel(model)
+criterion, steps = ChainLoss(dataset.den_graph), []
+for index in torch.utils.data.DistributedSampler(torch.utils.data.Subset(dataset, range(5))):
+    _, features, _, supervision = dataset[index]
+    model.zero_grad()
+    criterion(parallel(features[:, ::3]), supervision).backward()
+    steps.append((index, model.weight.grad.clone()))
+torch.save(steps, folder / f"{rank}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_ranks_take_equal_steps_with_the_mean_gradient(dataset, command_env, tmp_path):
+    """Over five batches, which two ranks cannot share out evenly."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(dataset.feature_dim, dataset.den_graph.num_pdfs)
+    torch.save((dataset, model), tmp_path / "job.pt")
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", RANK_SCRIPT, tmp_path, n], env=command_env) for n in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (torch.load(tmp_path / f"{n}.pt", weights_only=True) for n in "01")
+    assert {index for index, _ in first + second} == set(range(5))
+    for (one, gradient_of_one), (other, gradient_of_other) in zip(first, second, strict=True):
+        model.zero_grad()
+        for _, features, _, supervision in (dataset[one], dataset[other]):
+            (ChainLoss(dataset.den_graph)(model(features[:, ::3]), supervision) / 2).backward()
+        assert torch.equal(gradient_of_one, gradient_of_other)
+        assert_allclose(gradient_of_one, model.weight.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_the_recipes_encoder_learns_and_its_scores_can_be_read(
+    tiny_corpus, prepared, where, monkeypatch, tmp_path, capsys
+):
+    def run_script(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        importlib.import_module(name).main()
+
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "egs/an4/local")
+    exp, use_gpu = shutil.copytree(prepared, tmp_path / "exp"), "no" if where == "cpu" else "yes"
+    run_script("train_encoder", f"--use-gpu={use_gpu}", "--epochs=4", tiny_corpus.data, tiny_corpus.lang, exp)
+    run_script("write_scores", exp, tiny_corpus.test, exp / "scores.ark")
+    first, *_, last = map(float, re.findall(r"objective (\S+) a frame, 0 dropped", capsys.readouterr().out))
+    assert last > first + 0.1
+    dataset = ChainDataset(tiny_corpus.test, None, exp)
+    assert {key: scores.shape for key, scores in read_table(f"ark:{exp}/scores.ark", MATRIX)} == {
+        key: (-(-len(features) // 3), dataset.den_graph.num_pdfs)
+        for key, features in features_by_key(dataset).items()
+    }
