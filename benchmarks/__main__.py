@@ -2,28 +2,32 @@
 
     python -m benchmarks [--graphs DIR] [--kaldi DIR] [--only PATTERN...] [--json FILE] [--plot FILE]
 
-The exit status is 1 if a result is wrong, or a speed-up is below its "must".
+The exit status is 1 if a result is wrong, a speed-up is below its "must", or a budget is not kept.
 """
 
 import argparse
 import json
+import math
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from benchmarks import objective
-from benchmarks.case import Case, Setup
+from benchmarks import objective, step
+from benchmarks.budgets import BUDGETS
+from benchmarks.case import Budget, Case, Setup
 from benchmarks.graphs import Graphs
 from chain.errors import ChainError
 from cudamatrix.device import select_device
 
-CASES = [*objective.CASES]
+CASES = [*step.CASES, *objective.CASES]
 
 Row = dict[str, Any]
+T = TypeVar("T", Case, Budget)
 
 _COLUMNS = {
     "ours_ms": ("Ours, ms", "{:.2f}"),
@@ -40,32 +44,29 @@ _COLUMNS = {
 def main() -> int:
     arguments = _parse()
     device = select_device("optional")
-    cases = [case for case in CASES if any(fnmatch(case.name, f"{pattern}*") for pattern in arguments.only)]
-    if not cases:
-        raise ChainError(f"--only matches no case; they are {', '.join(case.name for case in CASES)}")
-    graphs = "synthetic" if arguments.graphs is None else str(arguments.graphs)
-    print(f"Device: {device.name}. Graphs: {graphs}.\n")
-    print(_line("Case", [title for title, _ in _COLUMNS.values()]))
-    print(_line("---", ["---:"] * len(_COLUMNS)), flush=True)
-    rows = []
+    known: list[Case | Budget] = [*CASES, *BUDGETS]
+    wanted = [each for each in known if any(fnmatch(each.name, f"{start}*") for start in arguments.only)]
+    if not wanted:
+        raise ChainError(f"--only matches no case; they are {', '.join(each.name for each in known)}")
+    possible = [each for each in wanted if device.is_gpu or not each.needs_gpu]
+    graphs = "synthetic" if arguments.graphs is None else "given"
+    print(f"Device: {device.name}. Graphs: {graphs}.")
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(Graphs(arguments.graphs, Path(scratch)), arguments.kaldi, device, Path(scratch))
-        for case in cases:
-            if device.is_gpu or not case.needs_gpu:
-                rows.append(row := _measure(case, setup))
-                cells = [
-                    "" if row[key] is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items()
-                ]
-                print(_line(case.name, cells), flush=True)
-    if len(rows) < len(cases):
-        print(f"\nSkipped {len(cases) - len(rows)} cases that need a GPU.")
+        titles = ["Case", *(title for title, _ in _COLUMNS.values())]
+        cases = _table(titles, [each for each in possible if isinstance(each, Case)], _time, setup)
+        titles = ["Budget", "Measured", "At least", "At most"]
+        budgets = _table(titles, [each for each in possible if isinstance(each, Budget)], _check, setup)
+    if len(possible) < len(wanted):
+        print(f"\nSkipped {len(wanted) - len(possible)} cases that need a GPU.")
     if arguments.json:
-        arguments.json.write_text(
-            json.dumps({"device": device.name, "graphs": graphs, "cases": rows}, indent=1)
-        )
+        results = {"device": device.name, "graphs": graphs, "cases": cases, "budgets": budgets}
+        arguments.json.write_text(json.dumps(results, indent=1))
     if arguments.plot:
-        plot(rows, f"{device.name}, {'given' if arguments.graphs else 'synthetic'} graphs", arguments.plot)
-    return int(any(row["speed_up"] < row["must"] for row in rows if row["speed_up"] and row["must"]))
+        plot(cases, device.name.partition(" (")[0], arguments.plot)
+    if failed := [row["name"] for row in cases + budgets if not row["passed"]]:
+        print(f"\nFailed: {', '.join(failed)}")
+    return int(bool(failed))
 
 
 def _parse() -> argparse.Namespace:
@@ -98,17 +99,43 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
-def _measure(case: Case, setup: Setup) -> Row:
+def _table(
+    titles: list[str], items: list[T], measure: Callable[[T, Setup], tuple[Row, list[str]]], setup: Setup
+) -> list[Row]:
+    """Print a Markdown table as its rows are measured. A wrong result fails its row, and the rest go on."""
+    if items:
+        print(
+            "", _line(titles[0], titles[1:]), _line("---", ["---:"] * len(titles[1:])), sep="\n", flush=True
+        )
+    rows = []
+    for item in items:
+        try:
+            row, cells = measure(item, setup)
+        except ChainError as error:
+            row, cells = {"passed": False, "failure": str(error)}, [f"FAILED: {error}"]
+        rows.append({"name": item.name} | row)
+        print(_line(item.name, cells), flush=True)
+    return rows
+
+
+def _time(case: Case, setup: Setup) -> tuple[Row, list[str]]:
     result = case.measure(setup)
-    return {
-        "name": case.name,
-        **asdict(result),
+    speed_up = result.kaldi_ms and result.kaldi_ms / result.ours_ms
+    row = asdict(result) | {
         "must": case.must,
         "aim": case.aim,
-        "speed_up": result.kaldi_ms and result.kaldi_ms / result.ours_ms,
+        "speed_up": speed_up,
         "share_of_limit": result.limit_ms and result.limit_ms / result.ours_ms,
         "peak_gb": result.peak_bytes and result.peak_bytes / 1e9,
+        "passed": not (speed_up and case.must and speed_up < case.must),
     }
+    return row, ["" if row[key] is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items()]
+
+
+def _check(budget: Budget, setup: Setup) -> tuple[Row, list[str]]:
+    value = budget.measure(setup)
+    row = {"value": value, "passed": (budget.least or -math.inf) <= value <= (budget.most or math.inf)}
+    return row, ["" if x is None else budget.form.format(x) for x in (value, budget.least, budget.most)]
 
 
 def _line(name: str, cells: list[str]) -> str:
@@ -119,7 +146,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     """One bar for each case that was timed beside Kaldi."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(rows) if row["speed_up"]]
+    rows = [row for row in reversed(rows) if row.get("speed_up")]
     figure = Figure(figsize=(8, 1.1 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([row["name"] for row in rows], [row["speed_up"] for row in rows], 0.65, color="#2f6f9f")

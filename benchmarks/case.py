@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.graphs import Graphs
-from cudamatrix.device import Device
+from cudamatrix.blas import gemm
+from cudamatrix.device import BFLOAT16, Device
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,14 @@ class Setup:
         source, destination = (self.device.xp.ones(1 << 28, "float32") for _ in range(2))
         return 2 * source.nbytes / median_ms(self.device, lambda: self.device.xp.copyto(destination, source))
 
+    @cached_property
+    def flops_per_ms(self) -> float:
+        """The rate of a large matrix product on the device, in the precision that training takes."""
+        size, dtype = 8192, BFLOAT16 if self.device.has_bfloat16 else np.dtype(np.float32)
+        host = np.random.default_rng(0).standard_normal((size, size), np.float32).astype(dtype)
+        a, b, c = (self.device.array(host) for _ in range(3))
+        return 2 * size**3 / median_ms(self.device, lambda: gemm(c, a, b))
+
 
 @dataclass(frozen=True)
 class Result:
@@ -31,7 +42,7 @@ class Result:
     kaldi_ms: float | None = None
     limit_ms: float | None = None  # what the hardware needs at least
     peak_bytes: int | None = None
-    error: float | None = None  # the largest, against the float64 reference
+    error: float | None = None  # the largest: against float64, or for a step against Kaldi's objective
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,18 @@ class Case:
     measure: Callable[[Setup], Result]
     must: float | None = None
     aim: float | None = None
+    needs_gpu: bool = True
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A figure with no rival, which must lie from `least` to `most`. `form` formats it."""
+
+    name: str
+    measure: Callable[[Setup], float]
+    form: str
+    least: float | None = None
+    most: float | None = None
     needs_gpu: bool = True
 
 

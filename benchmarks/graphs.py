@@ -1,7 +1,7 @@
 """The benchmarks' graphs and examples: from a folder, or else synthetic ones that the toolkit builds.
 
-A folder has NAME/den.fst (or den.fst.xz) for each name of `RECIPES`. `large/` also has 128 examples of 50 output
-frames in each of `EXAMPLES`, and `network.xconfig`.
+A folder has NAME/den.fst (or den.fst.xz) for each name of `RECIPES`. `large/` also has 128 examples of 50
+output frames in each of `EXAMPLES`, `network.xconfig`, and its `tree` and `0.trans_mdl`, over 346 phones.
 """
 
 import lzma
@@ -22,6 +22,7 @@ from chain.graph.supervision import Supervision
 from chain.graph.topology import chain_topology
 from chain.graph.transition_model import TransitionModel
 from chain.io.fst import read_fst, write_fst
+from chain.io.stream import write_object
 from chain.io.table import TableWriter
 from chain.objective.den_graph import DenominatorGraph
 
@@ -84,6 +85,8 @@ def build(recipe: Recipe, folder: Path, *, with_examples: bool) -> None:
     write_fst(folder / "den.fst", den_fst)
     if not with_examples:
         return
+    write_object(folder / "tree", tree.write)
+    write_object(folder / "0.trans_mdl", model.write)
     num_pdfs, normalization = int(den_fst.arcs["ilabel"].max()), make_normalization_fst(den_fst)
     (folder / "network.xconfig").write_text(_network(num_pdfs))
     for kind, file in EXAMPLES.items():

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.scale import CHAIN_TRAIN
+from benchmarks.corpus import CHAIN_TRAIN
 from chain.experiment.metrics import METRICS, ProgressRecord, read_metrics
 
 _POLL_SECONDS = 0.002

@@ -8,24 +8,36 @@ minibatches.
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.case import Case, Result, Setup
+from benchmarks.corpus import BIN
+from benchmarks.graphs import EXAMPLES, FRAMES
 from chain.data.example import CHAIN_EXAMPLE, read_chain_examples
 from chain.data.example_merging import merge_examples
 from chain.errors import ChainError
 from chain.io.table import TableWriter
+from chain.nnet.model import write_model
+from chain.nnet.nnet import Nnet
+from chain.nnet.nodes import ComponentNode
+from chain.nnet.xconfig.network import nnet_from_xconfig
+from chain.train.program import OUTPUT, XENT_OUTPUT, output_times
 
-ROOT = Path(__file__).parent.parent
-OURS = (sys.executable, str(ROOT / "bin/nnet3-chain-train"))
+OURS = (sys.executable, str(BIN / "nnet3-chain-train"))
 DISTINCT_MINIBATCHES = 40
+INTERVAL, OUR_INTERVALS, KALDI_INTERVALS = 40, 11, 3
+SUBSAMPLING = 3
+TOLERANCE = 0.05  # of our objective from Kaldi's; the precisions differ, and Kaldi's update is random
 
 _OPTIONS = (
     "--leaky-hmm-coefficient=0.1",
@@ -39,10 +51,13 @@ _INTERVAL = re.compile(r"objective function for 'output' for minibatches \d+-(\d
 
 @dataclass(frozen=True)
 class Run:
-    """`objectives`: the mean of each interval. `peak_bytes`: the growth of the card's used memory."""
+    """first_seconds: from the program's start to the end of its first interval.
+
+    objectives: the mean of each interval. peak_bytes: the growth of the card's used memory.
+    """
 
     step_ms: float
-    seconds: float
+    first_seconds: float
     objectives: list[float]
     peak_bytes: int
 
@@ -68,9 +83,9 @@ class Workload:
         return cls(model, den_fst, folder, [line.split(maxsplit=1)[1] for line in lines])
 
     def run(
-        self, program: Sequence[str], minibatches: int, interval: int, env: Mapping[str, str] | None = None
+        self, program: Sequence[str], intervals: int, interval: int, env: Mapping[str, str] | None = None
     ) -> Run:
-        table = self.folder / "run.scp"
+        table, minibatches = self.folder / "run.scp", intervals * interval + 1  # the next one brings the line
         table.write_text("".join(f"m{i} {self.entries[i % len(self.entries)]}\n" for i in range(minibatches)))
         files = self.model, self.den_fst, f"scp,bg:{table}", self.folder / "trained.raw"
         words = [*program, *_OPTIONS, f"--print-interval={interval}", *map(str, files)]
@@ -82,18 +97,17 @@ class Workload:
                     log.append(line)
                     if match := _INTERVAL.search(line):
                         marks.append((time.perf_counter(), int(match[1]), float(match[2])))
-            seconds = time.perf_counter() - start
         if job.returncode:
-            raise ChainError(f"{program[-1]} exited with {job.returncode}:\n{''.join(log[-10:])}")
+            raise ChainError(f"{shlex.join(program)} exited with {job.returncode}: {''.join(log[-3:])}")
         step = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]) if len(marks) > 1 else np.nan
-        return Run(1000 * step, seconds, [mark[2] for mark in marks], memory.peak_bytes)
+        return Run(1000 * step, marks[0][0] - start, [mark[2] for mark in marks], memory.peak_bytes)
 
-    def run_ours(self, minibatches: int, interval: int, *options: str) -> Run:
-        return self.run([*OURS, *options], minibatches, interval)
+    def run_ours(self, intervals: int, interval: int, *options: str) -> Run:
+        return self.run([*OURS, *options], intervals, interval)
 
-    def run_kaldi(self, kaldi_bin: Path, minibatches: int, interval: int) -> Run:
+    def run_kaldi(self, kaldi_bin: Path, intervals: int, interval: int) -> Run:
         program = str(kaldi_bin / "nnet3-chain-train"), "--cuda-use-tf32-compute=true"
-        return self.run(program, minibatches, interval, os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+        return self.run(program, intervals, interval, os.environ | {"OPENBLAS_NUM_THREADS": "1"})
 
 
 class _MemoryWatch:
@@ -118,3 +132,52 @@ class _MemoryWatch:
     def _poll(self) -> None:
         while not self._done.wait(0.1):
             self.peak_bytes = max(self.peak_bytes, self._before - self._free())
+
+
+@cache
+def network(setup: Setup) -> Nnet:
+    """At the learning rate that Kaldi gives a new network."""
+    return nnet_from_xconfig(setup.graphs.path("large", "network.xconfig").read_text())
+
+
+@cache
+def workload(num_sequences: int, setup: Setup) -> Workload:
+    (folder := setup.scratch / f"step-{num_sequences}").mkdir()
+    write_model(folder / "0.raw", network(setup))
+    den_fst, examples = (setup.graphs.path("large", file) for file in ("den.fst", EXAMPLES["constrained"]))
+    return Workload.create(folder / "0.raw", den_fst, examples, num_sequences, folder)
+
+
+@cache
+def our_run(num_sequences: int, setup: Setup) -> Run:
+    return workload(num_sequences, setup).run_ours(OUR_INTERVALS, INTERVAL)
+
+
+def largest_gap(ours: Run, reference: Run) -> float:
+    """Between the objectives of the intervals that both have, relative to the reference's."""
+    return max(abs(a / b - 1) for a, b in zip(ours.objectives, reference.objectives, strict=False))
+
+
+def step(num_sequences: int, setup: Setup) -> Result:
+    ours = our_run(num_sequences, setup)
+    limit_ms = num_sequences * _flops_of_a_sequence(network(setup)) / setup.flops_per_ms
+    if setup.kaldi is None:
+        return Result(ours.step_ms, None, limit_ms, ours.peak_bytes)
+    kaldi = workload(num_sequences, setup).run_kaldi(setup.kaldi, KALDI_INTERVALS, INTERVAL)
+    if not (gap := largest_gap(ours, kaldi)) <= TOLERANCE:
+        raise ChainError(f"our objectives are {ours.objectives}, but Kaldi's {kaldi.objectives}")
+    return Result(ours.step_ms, kaldi.step_ms, limit_ms, ours.peak_bytes, gap)
+
+
+def _flops_of_a_sequence(nnet: Nnet) -> int:
+    """A weight is used in three products, of two operations each, for each frame that its layer computes."""
+    times = nnet.required_times(output_times([OUTPUT, XENT_OUTPUT], FRAMES, SUBSAMPLING))
+    layers = nnet.updatable_components()
+    return sum(
+        6 * layers[node.component].parameters[0].size * len(times[name])
+        for name, node in nnet.nodes.items()
+        if isinstance(node, ComponentNode) and node.component in layers
+    )
+
+
+CASES = [Case(f"step/{count}", partial(step, count), 5, 12) for count in (128, 64)]

@@ -1,0 +1,56 @@
+"""What the step's speed must not cost: memory, accuracy, start-up time, or the rest of `chain-train`."""
+
+import subprocess
+
+from benchmarks.case import Budget, Setup
+from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
+from benchmarks.graphs import FRAMES
+from benchmarks.step import INTERVAL, SUBSAMPLING, largest_gap, our_run, workload
+from chain.errors import ChainError
+
+NUM_SEQUENCES = 128
+_HOURS, _STEPS = 6, 1500
+_PHONES, _WORDS = 50, 20_000  # which give a denominator graph of about large's size
+
+
+def peak_gigabytes(setup: Setup) -> float:
+    return our_run(NUM_SEQUENCES, setup).peak_bytes / 1e9
+
+
+def gap_from_fp32(setup: Setup) -> float:
+    """The largest over the first 200 steps, between the mean objectives of an interval."""
+    exact = workload(NUM_SEQUENCES, setup).run_ours(200 // INTERVAL, INTERVAL, "--precision=fp32")
+    return largest_gap(our_run(NUM_SEQUENCES, setup), exact)
+
+
+def seconds_to_first_step(setup: Setup) -> float:
+    """From the start of the process to the end of that step."""
+    our_run(NUM_SEQUENCES, setup)  # fills the kernel cache
+    return workload(NUM_SEQUENCES, setup).run_ours(1, 1).first_seconds
+
+
+def share_kept_by_chain_train(setup: Setup) -> float:
+    """Of the step's frames per second, with the same network and tree, from a synthetic feature folder."""
+    frames, xconfig = NUM_SEQUENCES * FRAMES * SUBSAMPLING, setup.graphs.path("large", "network.xconfig")
+    folders = write_corpus(setup.scratch / "corpus", _HOURS, num_phones=_PHONES, num_words=_WORDS)
+    options = [
+        f"--xconfig={xconfig}",
+        f"--tree-dir={xconfig.parent}",
+        f"--minibatch-size={NUM_SEQUENCES}",
+        f"--epochs={_STEPS * frames / (360_000 * _HOURS)}",
+        "--flat-start-epochs=1",
+        "--initial-learning-rate=0.00025",
+    ]
+    done = subprocess.run([*CHAIN_TRAIN, *options, *folders], capture_output=True, text=True)
+    if done.returncode:
+        raise ChainError(f"chain-train exited with {done.returncode}: {done.stderr.splitlines()[-1]}")
+    benchmark = 1000 * frames / our_run(NUM_SEQUENCES, setup).step_ms
+    return frames_per_second(setup.scratch / "corpus/exp") / benchmark
+
+
+BUDGETS = [
+    Budget("budget/gpu-memory", peak_gigabytes, "{:.2f} GB", most=6),
+    Budget("budget/gap-from-fp32", gap_from_fp32, "{:.2%}", most=0.02),
+    Budget("budget/first-step", seconds_to_first_step, "{:.1f} s", most=5),
+    Budget("budget/chain-train", share_kept_by_chain_train, "{:.0%}", least=0.8),
+]
