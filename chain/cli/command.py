@@ -207,7 +207,7 @@ def _may_be_left_out(parameter: inspect.Parameter) -> bool:
 def _placeholder(parameter: inspect.Parameter) -> str:
     name = parameter.name.upper()
     if parameter.kind == parameter.VAR_POSITIONAL:
-        return f"{name}..."
+        return f"[{name}...]"
     return name if parameter.default is parameter.empty and not _may_be_left_out(parameter) else f"[{name}]"
 
 

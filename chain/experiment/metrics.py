@@ -7,11 +7,13 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from chain.errors import FormatError
+from chain.io.json_records import from_json
 from chain.io.text import write_lines
 
 METRICS = "metrics.jsonl"
@@ -23,7 +25,7 @@ class StageRecord:
 
     stage: str
     seconds: float
-    details: dict[str, int | float | str]
+    details: Mapping[str, int | float | str | None]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class ProgressRecord:
     valid_xent: float | None
     dropped_sequences: int
     skipped_steps: int
-    parameter_change: dict[str, float]
+    parameter_change: Mapping[str, float | None]
 
 
 Record = StageRecord | SkippedRecord | ProgressRecord
@@ -92,10 +94,12 @@ def read_metrics(directory: Path) -> list[Record]:
     path = directory / METRICS
     records = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+        if not line.strip():
+            continue
         try:
             fields = json.loads(line)
-            records.append(_KINDS[fields.pop("kind")](**fields))
-        except (ValueError, KeyError, TypeError, AttributeError):
+            records.append(from_json(_KINDS[fields["kind"]], fields))
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise FormatError(
                 f"{path}:{number}: not a record that chain-train writes; remove the line"
             ) from None
