@@ -1,7 +1,7 @@
 """The denominator and the whole objective, beside Kaldi's. Each result is checked before it is timed.
 
-Both sides get Gaussian outputs of deviation 2 and a leak of 0.1, and are timed on the host from call to finished
-result. Kaldi's side is the program `chain-time`, which docs/objective.md describes.
+Both sides get Gaussian outputs of deviation 2 and a leak of 0.1, and are timed on the host from call to
+finished result. Kaldi's side is the program `chain-time`, which docs/objective.md describes.
 """
 
 import json
@@ -64,7 +64,7 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
     """how: "call" is `compute_chain_objf_and_deriv` on a `Supervision`, so includes the host's work on it.
 
     "prepared" is what a training step runs, a background thread having packed and uploaded the numerators.
-    "torch" is `ChainLoss` and its backward pass.
+    "torch" is `ChainLoss` and its backward pass, with an xent output, since the call gives both derivatives.
     """
     device, path = setup.device, setup.graphs.path("large", "den.fst")
     graph, examples = (
@@ -88,8 +88,7 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
     return replace(
         result,
         kaldi_ms=_kaldi(setup.kaldi, path, graph.num_pdfs, count, frames, merged).get("objective_ms"),
-        limit_ms=_least_bytes(graph, count * frames, matrices=2 if how == "torch" else 3)
-        / setup.bytes_per_ms,
+        limit_ms=_least_bytes(graph, count * frames, matrices=3) / setup.bytes_per_ms,
         peak_bytes=None if how == "torch" else result.peak_bytes,
     )
 
@@ -124,11 +123,12 @@ def _torch_loss(graph: DenominatorGraph, supervision: Supervision, device: Devic
     scores = (
         torch.from_dlpack(output).unflatten(0, (-1, supervision.num_sequences)).transpose(0, 1).contiguous()
     )
-    criterion, minus_one = ChainLoss(graph, OPTS), scores.new_tensor(-1.0)
+    criterion, minus_one = ChainLoss(graph, replace(OPTS, xent_regularize=0.1)), scores.new_tensor(-1.0)
+    xent = scores.log_softmax(2).requires_grad_()
 
     def work() -> Array:
-        loss = criterion(scores.requires_grad_(), supervision, reduction="sum")
-        return torch.autograd.grad(loss, scores, minus_one)[0][CHECKED_SEQUENCE]
+        loss = criterion(scores.requires_grad_(), supervision, xent, reduction="sum")
+        return torch.autograd.grad(loss, (scores, xent), minus_one)[0][CHECKED_SEQUENCE]
 
     return work
 

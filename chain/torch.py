@@ -171,42 +171,41 @@ class ChainLoss(torch.nn.Module):
                     f"got a tensor {list(tensor.shape)}, but the supervision needs [N, T, pdfs] = "
                     f"[{count}, {frames}, {supervision.label_dim}]"
                 )
+            if tensor.device != output.device:
+                raise DeviceError(
+                    f"xent_output is on {tensor.device}, but output on {output.device}; move it"
+                )
         batch = NumeratorBatch.from_supervision(supervision)
         self.graph.check(batch)
-        scores = output if output.shape[1] == frames else output[:, :frames]
-        wanted = torch.is_grad_enabled() and output.requires_grad, xent_output is not None
-        objective, self.totals, posteriors = _Objective.apply(scores.float(), self, batch, *wanted)
-        if xent_output is not None:
-            log_probs = torch.where(posteriors != 0, xent_output[:, :frames].float(), 0)
-            objective = objective + self.opts.xent_regularize * (posteriors * log_probs).sum()
+        batch_major = not output.transpose(0, 1).is_contiguous()
+        scores = _dense(output, frames, batch_major)
+        xent = None if xent_output is None else _dense(xent_output, frames, batch_major)
+        wanted = (torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent))
+        objective, self.totals = _Objective.apply(scores, xent, self, batch, batch_major, *wanted)
         weight = self.totals[2]
         return (-objective / weight.where(weight != 0, 1) if reduction == "mean" else -objective).float()
 
 
 class _Objective(torch.autograd.Function):
-    """(objf + l2_term, totals, numerator posteriors or None). The derivative is found along with them."""
+    """(objf + l2_term + xent_regularize * xent_objf, totals). It saves the `wanted` derivatives."""
 
     @staticmethod
     def forward(
         ctx: Any,
         output: torch.Tensor,
+        xent_output: torch.Tensor | None,
         loss: ChainLoss,
         batch: NumeratorBatch,
-        with_deriv: bool,
-        with_posteriors: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        batch_major = not output.transpose(0, 1).is_contiguous()
-        output = output.contiguous() if batch_major else output
-        deriv, posteriors = (
-            torch.empty_like(output) if want else None for want in (with_deriv, with_posteriors)
-        )
-
+        batch_major: bool,
+        *wanted: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         def matrix(tensor: torch.Tensor) -> CuMatrix:
             return CuMatrix(_view(tensor, (batch.num_sequences * batch.num_frames, tensor.shape[2])))
 
         def allocate(shape: Shape, dtype: type) -> Array:
             return _view(output.new_empty(shape, dtype=_TYPES[dtype]), shape, dtype)
 
+        derivs = [torch.empty_like(output) if want else None for want in wanted]
         data = torch.from_numpy(batch.data)
         if output.is_cuda:
             data = data.pin_memory().to(output.device, non_blocking=True)
@@ -215,19 +214,32 @@ class _Objective(torch.autograd.Function):
             objective = ChainObjective(
                 loss.opts, loss.graph, scores.device, *sizes, allocate, batch_major=batch_major
             )
-            results = (None if tensor is None else matrix(tensor) for tensor in (deriv, posteriors))
+            results = (None if tensor is None else matrix(tensor) for tensor in derivs)
             objective.run(_view(data, len(data), np.int32), scores, *results)
             totals = torch.from_dlpack(objective.totals)
-        ctx.save_for_backward(deriv)
-        ctx.mark_non_differentiable(*(t for t in (totals, posteriors) if t is not None))
+            total, ctx.xent_regularize = totals[0] + totals[1], loss.opts.xent_regularize
+            if xent_output is not None:
+                objfs = totals.new_empty(batch.num_sequences)
+                objective.score_xent(matrix(xent_output), _view(objfs, len(objfs), np.float64))
+                total.add_(objfs.sum(), alpha=ctx.xent_regularize)
+        ctx.save_for_backward(*derivs)
+        ctx.mark_non_differentiable(totals)
         ctx.set_materialize_grads(False)
-        return totals[0] + totals[1], totals, posteriors
+        return total, totals
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, ...]:
-        (deriv,) = ctx.saved_tensors
-        return deriv * gradient.float(), None, None, None, None
+    def backward(ctx: Any, gradient: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
+        (deriv, posteriors), scale = ctx.saved_tensors, gradient.float()
+        by_output = None if deriv is None else deriv * scale
+        by_xent = None if posteriors is None else posteriors * (scale * ctx.xent_regularize)
+        return by_output, by_xent, *[None] * 5
+
+
+def _dense(tensor: torch.Tensor, frames: int, batch_major: bool) -> torch.Tensor:
+    """The first `frames` of [N, T, pdfs], in float32 and in that order in memory. Copied only if need be."""
+    tensor = (tensor if tensor.shape[1] == frames else tensor[:, :frames]).float()
+    return tensor.contiguous() if batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
 def _view(tensor: torch.Tensor, shape: Shape, dtype: type = np.float32) -> Array:

@@ -107,6 +107,18 @@ def test_loss_and_gradients_match_the_reference(where, layout):
     assert_allclose(gradient(xent).ravel(), -0.75 / expected.weight * expected.xent_deriv.ravel(), atol=1e-6)
 
 
+def test_the_two_outputs_may_differ_in_layout_and_either_may_be_frozen(where):
+    criterion, both = ChainLoss(GRAPH, OPTS), (leaf(OUTPUT, where), leaf(XENT, where))
+    expected = criterion(both[0], SUPERVISION, both[1])
+    expected.backward()
+    for n in (0, 1):
+        inputs = [tensor.detach() for tensor in both]
+        inputs[n] = inputs[n].transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
+        loss = criterion(inputs[0], SUPERVISION, inputs[1])
+        loss.backward()
+        assert loss == expected and torch.equal(inputs[n].grad, both[n].grad)
+
+
 def test_a_padded_batch_equals_its_sequences_alone(where):
     criterion, padded = ChainLoss(GRAPH, OPTS), OUTPUT.copy()
     padded[3:, 1] = np.nan
@@ -169,6 +181,8 @@ def test_it_follows_torchs_stream_and_never_waits_for_it(cuda):
         ((7, 3, PDFS), {}, r"needs \[N, T, pdfs\] = \[3, 7, 23\]"),
         ((21, PDFS), {}, "needs"),
         ((3, 7, 24), {}, "24 outputs"),
+        ((3, 7, PDFS), {"xent_output": torch.zeros(3, 7, 24)}, r"tensor \[3, 7, 24\]"),
+        ((3, 7, PDFS), {"xent_output": torch.zeros(3, 7, PDFS, device="meta")}, "is on meta"),
         ((3, 7, PDFS), {"reduction": "none"}, "choose"),
     ],
 )

@@ -1,14 +1,16 @@
 """A sparse matrix as one stream of words for each warp, for kernels/arc_stream.cuh.
 
-A block reads the whole matrix at every frame, and the path from the L2 cache to a multiprocessor bounds how fast.
-So the stream is as short as it can be made. Rows go in pairs that share their columns (see `row_blocks`), and an
-entry is two words, each with 24 bits of one row's weight and a byte of the column. The weights have 19 bits of
-mantissa, so are within 1e-6 of the graph's. A zero is read as a subnormal number, which the GPU flushes.
+A block reads the whole matrix at every frame, and the path from the L2 cache to a multiprocessor bounds how
+fast. So the stream is as short as it can be made. Rows go in pairs that share their columns (see
+`row_blocks`), and an entry is two words, each with 24 bits of one row's weight and a byte of the column. The
+weights have 19 bits of mantissa, so are within 1e-6 of the graph's. A zero is read as a subnormal number,
+which the GPU flushes.
 
-A slice gives each lane of a warp one pair of rows, or a part of a long pair. It is an odd number of entries and a
-closing one, whose weights are subnormal too: their bits are the two rows (NONE on all but a pair's first lane) and,
-above the first, the bit length of the number of lanes to a pair. A lane loads two entries a step. Slices are dealt
-to the warps so that all finish together, and each lane's entries are ordered to avoid bank conflicts.
+A slice gives each lane of a warp one pair of rows, or a part of a long pair. It is an odd number of entries
+and a closing one, whose weights are subnormal too: their bits are the two rows (NONE on all but a pair's
+first lane) and, above the first, the bit length of the number of lanes to a pair. A lane loads two entries a
+step. Slices are dealt to the warps so that all finish together, and each lane's entries are ordered to avoid
+bank conflicts.
 """
 
 import math
@@ -68,7 +70,7 @@ def _deal(steps: np.ndarray, num_warps: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def accesses(matrix: RowBlocks, num_warps: int, banks: int) -> tuple[np.ndarray, np.ndarray]:
-    """The states that the product reads and writes, and for each a number for the accesses that it competes with."""
+    """The states that the product reads and writes, each with the number of the group that it competes in."""
     firsts, lanes, _ = _slices(matrix, num_warps).T
     owner = np.searchsorted(firsts, np.arange(len(matrix.rows)), "right") - 1
     run = (owner * WARP + (np.arange(len(matrix.rows)) - firsts[owner]) * lanes[owner]) // banks
@@ -101,7 +103,7 @@ def _schedule(
 ) -> None:
     """Fill a slice's `entries` and `columns` [turns, WARP], so that a turn's columns seldom share a bank.
 
-    Greedily: a lane takes a column that is being read anyway, or else one from the free bank that has most left.
+    Greedily: a lane takes a column that is being read anyway, or else one from the free bank with most left.
     If that would slow the turn, it waits if it can. A pair's part of `order` starts with what it has taken.
     """
     taken, left = offsets.copy(), np.zeros(banks, np.int64)

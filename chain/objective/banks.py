@@ -13,7 +13,7 @@ WARP = 32
 
 
 def order_by_pdfs(entry_pdf: np.ndarray, loop_pdf: np.ndarray) -> np.ndarray:
-    """An order in which each warp's entry pdfs, and its loop pdfs, are in different banks as far as can be."""
+    """An order in which each warp's entry pdfs, and its loop pdfs, are in different banks where possible."""
     pairs = entry_pdf % WARP * WARP + loop_pdf % WARP
     counts = np.bincount(pairs, minlength=WARP * WARP)
     return _spread(np.argsort(pairs, kind="stable"), counts, np.cumsum(counts))

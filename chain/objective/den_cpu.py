@@ -52,9 +52,8 @@ BLOCK_ROWS = 4
 RUN = 64  # states are summed in runs of this many, so that float32 does not lose the small ones
 MAX_BETA = 2.0**60  # binds only for states with no initial probability, whose betas could overflow
 
-Flat = tuple[
-    np.ndarray, int, int, int
-]  # a matrix: its memory, then the strides of a frame and a sequence, and pdfs
+# A matrix: its memory, then the strides of a frame and a sequence, and pdfs.
+Flat = tuple[np.ndarray, int, int, int]
 
 _compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
 
@@ -261,11 +260,10 @@ def _backward(
             leaked += partial
         _write_frame(occupancy, output, ends, t, deriv, terms)
         for block in range(len(matrix.rows) if t else 0):
-            place = 0
-            for product in _block_product(matrix, block, entered):
+            products = _block_product(matrix, block, entered)
+            for place in range(BLOCK_ROWS):
                 state = matrix.rows[block, place]
-                store(betas, state, load(betas, state) + product)
-                place += 1
+                store(betas, state, load(betas, state) + products[place])
     set_float_mode(mode)
 
 

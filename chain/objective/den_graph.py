@@ -103,7 +103,7 @@ class DenominatorGraph:
         if (lacking := np.flatnonzero(numerators.used_pdfs & self._unused_pdfs)).size:
             self._unused_pdfs = np.zeros_like(self._unused_pdfs)
             logger.warning(
-                "The examples use %d pdfs, such as %d, that %s lacks. Is it the den.fst that was made with them?",
+                "The examples use %d pdfs, such as %d, that %s lacks. Was that den.fst made with them?",
                 *(lacking.size, lacking[0], self.name),
             )
 
@@ -116,7 +116,8 @@ def _check(fst: Fst, num_pdfs: int, name: str) -> None:
         raise DataError(f"{name} has epsilon arcs; give the den.fst that chain-make-den-fst writes")
     if labels.max() > num_pdfs:
         raise DataError(
-            f"{name} needs at least {labels.max()} pdfs, but the model has {num_pdfs}; make both from one tree"
+            f"{name} needs at least {labels.max()} pdfs, but the model has {num_pdfs}; "
+            "make both from one tree"
         )
     if not ((fst.arcs["weight"] >= MIN_COST).all() and (fst.final >= MIN_COST).all()):
         raise DataError(

@@ -1,13 +1,14 @@
 """The denominator on a GPU, for graphs whose vectors fit in shared memory: kernels/den_shared.cu.
 
-Reading the arcs is the main cost, so a block runs two sequences on one reading. That would idle half the card,
-but the forward and backward recursions need nothing from each other once each has its own scale:
+Reading the arcs is the main cost, so a block runs two sequences on one reading. That would idle half the
+card, but the forward and backward recursions need nothing from each other once each has its own scale:
 
     a = alpha[t] + leak * initial     A[t + 1] alpha[t + 1] = p[entry] * (W a) + p[loop] * loop_weight * a
     b = beta[t + 1] + leak            D[t] beta[t] = W' (p[entry] * b) + p[loop] * loop_weight * b
 
-with A and D such that sum(alpha) = initial . beta = 1. So they run at once, from the two ends. The first launch
-stops both in the middle, m, and saves their values. With the overlap z[t] = alpha[t] . (beta[t] + leak),
+with A and D such that sum(alpha) = initial . beta = 1. So they run at once, from the two ends. The first
+launch stops both in the middle, m, and saves their values. With the overlap z[t] = alpha[t] . (beta[t] +
+leak),
 
     log Z = sum of log A[t <= m] + sum of log D[t >= m] + log z[m],      A[t + 1] z[t + 1] = D[t] z[t].
 
@@ -61,7 +62,7 @@ class Layout(NamedTuple):
 
 
 def choose_shape(graph: DenominatorGraph, device: Device, num_sequences: int) -> Shape | None:
-    """Two sequences a block if one would need more blocks than there are multiprocessors. None if nothing fits."""
+    """Two sequences a block if one would need more blocks than multiprocessors. None if nothing fits."""
     states, pdfs = (ceil_div(size, PADDING) * PADDING for size in (graph.factored.num_states, graph.num_pdfs))
     work = max(states, pdfs, len(graph.factored.weight) // 4)
     threads = 1024 if work > 2048 else 512 if work > 512 else 128

@@ -1,4 +1,4 @@
-"""The denominator on a GPU, for any graph and any card: kernels/den_tiled.cu. `den_cpu` derives the recursions."""
+"""The denominator on a GPU, for any graph and any card: kernels/den_tiled.cu, derived in `den_cpu`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

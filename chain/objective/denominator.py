@@ -90,8 +90,8 @@ def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) 
     """T, once it is known that `output` is float32 [T * num_sequences, pdfs]."""
     if output.num_cols != graph.num_pdfs:
         raise DataError(
-            f"the network has {output.num_cols} outputs, but {graph.name} was read for {graph.num_pdfs} pdfs; "
-            "make both from one tree"
+            f"the network has {output.num_cols} outputs, but {graph.name} was read for {graph.num_pdfs} "
+            "pdfs; make both from one tree"
         )
     if (
         output.dtype != np.float32
@@ -99,8 +99,8 @@ def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) 
         or output.num_rows % num_sequences
     ):
         raise ShapeError(
-            f"the network's output is {describe(output.array)}, but must be float32, with the same number of rows "
-            f"for each of {num_sequences} sequences"
+            f"the network's output is {describe(output.array)}, but must be float32, with the same number "
+            f"of rows for each of {num_sequences} sequences"
         )
     return output.num_rows // num_sequences
 

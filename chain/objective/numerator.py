@@ -3,8 +3,8 @@
 A numerator has no leak, and the states that are likeliest so far may be unable to finish in time. So no scale
 for a whole frame keeps the states that matter in range, and alphas and betas are float64 logs.
 
-Occupancies are kept only for the pdfs that a sequence uses, as [frame, place of pdf] in units of 2^-30. Sums of
-integers do not depend on their order, so a GPU may add them atomically and still repeat bit for bit.
+Occupancies are kept only for the pdfs that a sequence uses, as [frame, place of pdf] in units of 2^-30. Sums
+of integers do not depend on their order, so a GPU may add them atomically and still repeat bit for bit.
 """
 
 import math
@@ -79,6 +79,20 @@ class NumeratorComputation:
         else:
             posteriors.set_zero()
             self.add_occupancy(scales, np.ones((self._shape.num_frames, len(scales))), posteriors)
+
+    def dot(self, scales: Array, matrix: CuMatrix, sums: Array) -> None:
+        """sums[n] = scales[n] * (occupancy . matrix). Elements with no occupancy are ignored, even NaN."""
+        if self._device.is_gpu:
+            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_dot")
+            batch = self._shape.struct(matrix, self._lengths)
+            kernel(len(sums), 1024, batch, self.data, self.occupancy, scales, sums)
+            return
+        sums[:] = 0
+        for sequence in np.flatnonzero(scales).tolist():
+            pdfs, occupancy = self._sequence(sequence)
+            frames, places = np.nonzero(occupancy)
+            values = self._shape.frames(matrix, sequence)[frames, pdfs[places]]
+            sums[sequence] = scales[sequence] * (occupancy[frames, places] / ONE @ values)
 
     def add_occupancy(self, scales: np.ndarray, row_weights: np.ndarray, matrix: CuMatrix) -> None:
         """matrix += row_weights[t, n] * scales[n] * occupancy, on the CPU."""

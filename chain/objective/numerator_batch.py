@@ -171,7 +171,7 @@ def _write_records(
     weight: np.ndarray,
     used_pdfs: np.ndarray,
 ) -> int:
-    """Complete the headers and write the records. Returns the number of cells or of scores, whichever is more."""
+    """Complete the headers and write the records. Returns the larger of the numbers of cells and scores."""
     count, cells, scores = len(state_offsets) - 1, 0, 0
     place, final_bits = np.zeros(len(used_pdfs), np.int64), final.view(np.int32)
     for sequence in range(count):

@@ -1,9 +1,9 @@
 """Splitting a merged constrained supervision back into its sequences, so that they can run in parallel.
 
-Merging joins the graphs end to end and removes the epsilons between them. That leaves each final state f of one
-sequence with a copy of the next sequence's start arcs, whose costs are raised by f's final cost. So any one of
-those states can serve as the next start state, and what the others' arcs cost beyond its own is their final
-cost. Every path keeps its total cost.
+Merging joins the graphs end to end and removes the epsilons between them. That leaves each final state f of
+one sequence with a copy of the next sequence's start arcs, whose costs are raised by f's final cost. So any
+one of those states can serve as the next start state, and what the others' arcs cost beyond its own is their
+final cost. Every path keeps its total cost.
 """
 
 import numba
@@ -23,8 +23,8 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
         return supervision.graphs
     fst, count = supervision.graphs[0], supervision.num_sequences
     problem = DataError(
-        f"{supervision.source}: the numerator is not {count} graphs of {supervision.frames_per_sequence} frames "
-        "joined end to end, with states in order of time; merge the examples again"
+        f"{supervision.source}: the numerator is not {count} graphs of {supervision.frames_per_sequence} "
+        "frames joined end to end, with states in order of time; merge the examples again"
     )
     times = np.zeros(fst.num_states, np.int64)
     joints = np.arange(count + 1) * supervision.frames_per_sequence
@@ -34,7 +34,7 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
     if times[-1] != joints[-1] or (costs := _joint_costs(fst, begins[:-1], ends[:-1])) is None:
         raise problem
 
-    # A sequence takes the last state of the joint before it, and all the states up to the end of the next joint.
+    # A sequence takes the last state of the joint before it, and all states to the end of the next joint.
     starts, sizes = ends[:-1] - 1, np.diff(ends) + 1
     states, state_offsets = ranges(starts, sizes), offsets_of(sizes)
     is_last = times[states] == np.repeat(joints[1:], sizes)

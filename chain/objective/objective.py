@@ -91,12 +91,17 @@ class ChainObjective:
         elif posteriors is not None:
             self._numerator.write_posteriors(self.scales, posteriors)
 
+    def score_xent(self, xent_output: CuMatrix, objfs: Array) -> None:
+        """After `run`: objfs[n] = posteriors . xent_output, over sequence n. float64 [N], and float32."""
+        self._check(xent_output)
+        self._numerator.dot(self.scales, xent_output, objfs)
+
     def _check(self, output: CuMatrix, *results: CuMatrix | None) -> None:
         count, frames = self._shape
         if count_frames(output, self._graph, count) != frames:
             raise ShapeError(
-                f"the network's output has {output.num_rows} rows, but the supervision has {count} sequences of "
-                f"{frames} frames"
+                f"the network's output has {output.num_rows} rows, but the supervision has {count} "
+                f"sequences of {frames} frames"
             )
         for result in results:
             if result is not None and (result.shape != output.shape or result.device is not self._device):

@@ -22,8 +22,9 @@ class ChainTrainingOptions:
     def __post_init__(self) -> None:
         if not MIN_LEAK <= self.leaky_hmm_coefficient < 1:
             raise OptionError(
-                f"--leaky-hmm-coefficient={self.leaky_hmm_coefficient:g}: the leak keeps the denominator from "
-                f"underflowing, so it must be at least {MIN_LEAK:g} and below 1; use 1e-05 for next to no leak"
+                f"--leaky-hmm-coefficient={self.leaky_hmm_coefficient:g}: the leak keeps the denominator "
+                f"from underflowing, so it must be at least {MIN_LEAK:g} and below 1; "
+                "use 1e-05 for next to no leak"
             )
         for name in ("l2_regularize", "out_of_range_regularize", "xent_regularize"):
             if not 0 <= (value := getattr(self, name)) < math.inf:

@@ -1,8 +1,9 @@
 """A sparse matrix as blocks of rows that share their gathers.
 
-In an n-gram graph the states (b, c, d), for all d, are entered from much the same states (a, b, c). So rows of
-W, and of its transpose, fall into families with nearly the same columns. A block lists the union of its rows'
-columns, with a weight for each row, which is zero where the row lacks the column. One gather then serves all.
+In an n-gram graph the states (b, c, d), for all d, are entered from much the same states (a, b, c). So rows
+of W, and of its transpose, fall into families with nearly the same columns. A block lists the union of its
+rows' columns, with a weight for each row, which is zero where the row lacks the column. One gather then
+serves all.
 """
 
 from typing import NamedTuple
@@ -109,9 +110,8 @@ def _choose_blocks(
                 seed += 1
             best, best_fit = seeds[seed], -(1 << 62)
             for row in candidates[:count]:
-                fit = 3 * shared[row] - 2 * (
-                    by_row[row + 1] - by_row[row]
-                )  # shared columns less twice the new
+                # Shared columns, less twice the new ones.
+                fit = 3 * shared[row] - 2 * (by_row[row + 1] - by_row[row])
                 if not taken[row] and fit > best_fit:
                     best, best_fit = row, fit
             blocks[block, place], taken[best] = best, 1

@@ -161,6 +161,19 @@ def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
     assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv))
 
 
+def test_the_xent_objective_reads_only_where_there_are_posteriors(device):
+    rng = np.random.default_rng(8)
+    fsts = [random_numerator(rng, length, PDFS) for length in (90, 400, 30)]  # the second is dropped
+    supervision = Supervision.per_sequence(fsts, [90, 90, 41], PDFS, weight=0.5)
+    output, xent = random_output(rng, 2 * 270, PDFS).reshape(2, 270, PDFS)
+    expected = expected_objective(OPTS, GRAPH.fst, fsts, [90, 0, 41], output, 0.5).xent_deriv
+    batch, objfs = NumeratorBatch.from_supervision(supervision), device.empty(3, np.float64)
+    objective = ChainObjective(OPTS, GRAPH, device, 3, 90, batch.capacity)
+    objective.run(device.array(batch.data), CuMatrix(device.array(output)), None, None)
+    objective.score_xent(CuMatrix(device.array(np.where(expected > 0, xent, np.float32("nan")))), objfs)
+    assert_allclose(device.to_host(objfs), (expected * xent).reshape(90, 3, PDFS).sum((0, 2)), atol=1e-4)
+
+
 def test_batch_major_rows(back_end):
     rng, order = np.random.default_rng(6), np.arange(12).reshape(4, 3).T.ravel()
     supervision, output, weights = (

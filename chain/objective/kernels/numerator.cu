@@ -141,3 +141,15 @@ extern "C" __global__ void numerator_posteriors(Minibatch batch, const int* data
   for (int place = threadIdx.x; place < used.num_pdfs; place += blockDim.x)
     row[used.pdfs[place]] = scales[sequence] / ONE * used.values[t * used.num_pdfs + place];
 }
+
+// sums[n] = scales[n] * (occupancy . batch.output), reading only where there is occupancy. A block owns a sequence.
+extern "C" __global__ void numerator_dot(Minibatch batch, const int* data, const int* occupancy, const float* scales, double* sums) {
+  const int sequence = blockIdx.x;
+  const Occupancy used = sequence_occupancy(data, occupancy, sequence);
+  const int size = scales[sequence] == 0 ? 0 : batch.lengths[sequence] * used.num_pdfs;
+  double sum = 0;
+  for (int i = threadIdx.x; i < size; i += blockDim.x)
+    if (const int count = used.values[i]) sum += double(count) * batch.frame(i / used.num_pdfs, sequence)[used.pdfs[i % used.num_pdfs]];
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) sums[sequence] = sum * scales[sequence] / ONE;
+}
