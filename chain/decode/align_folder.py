@@ -26,6 +26,7 @@ from chain.graph.lang import Lang
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io.files import open_output
 from chain.io.holders import INT_VECTOR
+from chain.io.stream import write_object
 from chain.io.text import write_lines
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ def _write_kaldi_folder(folder: Path, aligned: Aligned, model: Model, lang: Lang
     write_lines(folder / "frame_subsampling_factor", [str(model.factor)])
     lang.phones.write(folder / "phones.txt")
     shutil.copyfile(model.experiment.path("model"), folder / "final.mdl")
-    shutil.copyfile(model.experiment.path("tree"), folder / "tree")
+    write_object(folder / "tree", model.experiment.tree.write)
 
 
 def _write_ctms(folder: Path, aligned: Aligned, lang: Lang, frame_seconds: float) -> None:

@@ -4,7 +4,7 @@ It uses Kaldi's file names, so one reader opens ours, a Kaldi chain folder and a
 
     experiment.json             ours only: {"format_version": 1, "settings": {...}}
     final.mdl                   transition model and network (Vosk: am/final.mdl)
-    tree, phones.txt            (Vosk: am/tree, graph/phones.txt)
+    tree, phones.txt            (Vosk: am/tree, graph/phones.txt); a missing tree is recovered from graph/
     den.fst, normalization.fst  the denominator graph, and its form for numerators
     frame_subsampling_factor    (Vosk: in conf/model.conf); 3 if absent
     conf/mfcc.conf, cmvn_opts, ivector/    see `chain.data.front_end`
@@ -20,6 +20,7 @@ from typing import Literal, NamedTuple
 from chain.data.front_end import FrontEnd
 from chain.errors import DataError, FormatError
 from chain.graph.lang import Lang
+from chain.graph.recover_tree import recover_tree
 from chain.graph.transition_model import TransitionModel
 from chain.graph.tree import Tree
 from chain.io.stream import read_object
@@ -43,7 +44,9 @@ _FROM_TRAINING = "copy it from the folder that the model was trained in"
 _PLACES: dict[Part, _Place] = {
     "model": _Place(("final.mdl", "am/final.mdl"), "run chain-train to its end"),
     "transitions": _Place(("0.trans_mdl", "final.mdl", "am/final.mdl"), "run chain-train --prepare-only"),
-    "tree": _Place(("tree", "am/tree"), f"{_FROM_TRAINING}, or ask its publisher"),
+    "tree": _Place(
+        ("tree", "am/tree", "graph/HCLr.fst", "graph/HCLG.fst"), f"{_FROM_TRAINING}, or ask its publisher"
+    ),
     "phones": _Place(("phones.txt", "graph/phones.txt"), "copy it from the model's lang or graph folder"),
     "den_fst": _Place(("den.fst",), "make it with chain-make-den-fst"),
     "normalization": _Place(("normalization.fst",), "make it with chain-make-den-fst"),
@@ -106,8 +109,14 @@ class Experiment:
         """Also of a folder that is prepared but not trained."""
         return read_object(self.path("transitions"), TransitionModel.read)
 
+    @property
+    def has_tree_file(self) -> bool:
+        return (path := self.find("tree")) is not None and path.name == "tree"
+
     @cached_property
     def tree(self) -> Tree:
+        if not self.has_tree_file:
+            return recover_tree(self.path("tree"), self.transition_model)
         tree = read_object(self.path("tree"), Tree.read)
         if tree.num_pdfs != (expected := self.transition_model.num_pdfs):
             raise DataError(
