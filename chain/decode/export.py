@@ -12,6 +12,7 @@ Vosk has no option for the LM weight or the insertion penalty, and scales the gr
 
 import dataclasses
 import logging
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
 from chain.decode.search import SearchOptions
 from chain.decode.weights import WeightOptions, Weights
-from chain.errors import DataError
+from chain.errors import DataError, FormatError
 from chain.io.files import atomic_directory
 from chain.io.fst import write_fst
 from chain.io.stream import write_object
@@ -93,8 +94,8 @@ def _check_replaceable(out_dir: Path, inputs: list[Path]) -> None:
 
 def _write_model(folder: Path, model: Model) -> None:
     write_model(folder / "am/final.mdl", model.experiment.model)
-    if tree := model.experiment.find("tree"):
-        shutil.copyfile(tree, folder / "am/tree")
+    if model.experiment.has_tree_file:
+        shutil.copyfile(model.experiment.path("tree"), folder / "am/tree")
     write_conf(folder / "conf/mfcc.conf", model.mfcc)
     if (stats := model.front_end.cmvn.global_stats) is not None:
         write_object(folder / "am/global_cmvn.stats", lambda writer: writer.matrix(stats, np.float64))
@@ -119,8 +120,12 @@ def _model_conf(model: Model, graph_dir: Path, weights: Weights, search: SearchO
         f"--frame-subsampling-factor={model.factor}",
     ]
     if (silence := graph_dir / "phones/silence.csl").exists():
-        return lines + [f"--endpoint.silence-phones={fields[0]}" for _, fields in read_lines(silence)]
+        phones = ":".join(field for _, fields in read_lines(silence) for field in fields)
+        if re.fullmatch("[0-9]+(:[0-9]+)*", phones):
+            return [*lines, f"--endpoint.silence-phones={phones}"]
+        raise FormatError(f"{silence}: expected phone ids such as 1:2:3; copy it from the lang folder")
     logger.warning(
         "%s is missing, so Vosk will not end utterances at pauses; copy it from the lang folder", silence
     )
-    return lines
+    no_phone = max(model.transition_model.topology.phones) + 1  # Vosk aborts if it is given none
+    return [*lines, f"--endpoint.silence-phones={no_phone}"]

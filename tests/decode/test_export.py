@@ -1,20 +1,19 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from chain import Recognizer
-from chain.cli.chain_decode import main as chain_decode
 from chain.cli.chain_export import main as chain_export
 from chain.cli.chain_make_graph import main as chain_make_graph
 from chain.data.data_dir import DataDir
 from chain.data.front_end import Cmvn, FrontEnd
 from chain.data.ivector import IvectorExtractor
-from chain.decode.scoring import Score
 from support.ivectors import train_kaldi_extractor
 from support.tiny import spoken_folder
-from support.tones import System, tone_system
-from support.vosk import vosk_words
+from support.tones import tone_system
+from support.vosk import assert_vosk_is_within_a_point, both_decoders, wer
 
 DEMO = Path(__file__).parents[2] / "egs/synth/work"
 
@@ -23,52 +22,29 @@ def export(system, out, *options):
     return chain_export([*options, *map(str, (system.exp, system.graph, out))])
 
 
-def both_decoders(system, data_dir, folder, *options, vosk_beam=6):
-    """The words of chain-decode, and of Vosk with the same weights."""
-    assert (
-        chain_decode(
-            ["--use-gpu=no", *options, *map(str, (system.exp, system.graph, data_dir, folder / "out"))]
-        )
-        == 0
-    )
-    assert export(system, folder / "vosk", f"--weights={folder}/out", f"--lattice-beam={vosk_beam}") == 0
-    rows = map(str.split, (folder / "out/text").read_text().splitlines())
-    return {key: tuple(words) for key, *words in rows}, vosk_words(folder / "vosk", DataDir.read(data_dir))
-
-
-def wer(data_dir, hypotheses):
-    return Score.compute({u.key: u.words for u in DataDir.read(data_dir).utterances}, hypotheses).wer
-
-
-def assert_vosk_is_within_a_point(system, data_dir, folder):
-    ours, vosk = (
-        wer(data_dir, words) for words in both_decoders(system, data_dir, folder, "--write-lattices=false")
-    )
-    assert ours <= 5 and abs(vosk - ours) <= 1
-
-
 def test_vosk_with_the_demo_model(tmp_path):
-    if not (DEMO / "exp/chain/graph/HCLG.fst").exists():
-        pytest.skip("needs the demo's model: run make demo")
-    system = System(DEMO / "exp/chain", DEMO / "data/lang", DEMO / "exp/chain/graph")
-    assert_vosk_is_within_a_point(system, DEMO / "data/test", tmp_path)
+    exp_dir = DEMO / "exp/chain"
+    if not (exp_dir / "graph/HCLG.fst").exists():
+        stop = pytest.fail if os.environ.get("CHAIN_REQUIRE_KALDI") else pytest.skip
+        stop("needs the demo's model: run make demo")
+    assert_vosk_is_within_a_point(exp_dir, exp_dir / "graph", DEMO / "data/test", tmp_path)
 
 
 def test_vosk_with_a_model_of_the_default_recipe(tiny_corpus, tiny_experiment, tmp_path):
-    system = System(tiny_experiment, tiny_corpus.lang, tmp_path / "graph")
-    assert chain_make_graph([*map(str, (system.lang, tiny_corpus.arpa, system.exp, system.graph))]) == 0
-    assert_vosk_is_within_a_point(system, spoken_folder(tmp_path / "test", 60, seed=2), tmp_path)
+    graph, data = tmp_path / "graph", spoken_folder(tmp_path / "test", 60, seed=2)
+    assert chain_make_graph([*map(str, (tiny_corpus.lang, tiny_corpus.arpa, tiny_experiment, graph))]) == 0
+    assert_vosk_is_within_a_point(tiny_experiment, graph, data, tmp_path)
 
 
 def test_vosk_with_online_normalisation(tone_data, tmp_path):
-    assert_vosk_is_within_a_point(
-        tone_system(tmp_path, FrontEnd(cmvn=Cmvn("online"))), tone_data[0], tmp_path
-    )
+    system = tone_system(tmp_path, FrontEnd(cmvn=Cmvn("online")))
+    assert_vosk_is_within_a_point(system.exp, system.graph, tone_data[0], tmp_path)
 
 
 def test_vosk_with_kaldis_ivector_extractor(kaldi, golden, tone_data, tmp_path):
     extractor = IvectorExtractor(train_kaldi_extractor(kaldi, golden, tmp_path / "extractor"))
-    assert_vosk_is_within_a_point(tone_system(tmp_path, FrontEnd(ivectors=extractor)), tone_data[0], tmp_path)
+    system = tone_system(tmp_path, FrontEnd(ivectors=extractor))
+    assert_vosk_is_within_a_point(system.exp, system.graph, tone_data[0], tmp_path)
     assert (tmp_path / "vosk/ivector/final.ie").read_bytes() == (extractor.folder / "final.ie").read_bytes()
 
 
@@ -76,13 +52,13 @@ def test_vosk_with_kaldis_ivector_extractor(kaldi, golden, tone_data, tmp_path):
 def test_weights_carry_over(tones, tone_data, tmp_path, option):
     """Weights that are extreme enough to lose most words lose them in Vosk too."""
     ours, vosk = both_decoders(
-        tones,
+        tones.exp,
+        tones.graph,
         tone_data[0],
         tmp_path,
         option,
         "--beam=1e4",
         "--lattice-beam=1e4",
-        "--write-lattices=false",
         vosk_beam=0.1,
     )
     assert wer(tone_data[0], ours) > 50 and wer(tone_data[0], vosk) > 50

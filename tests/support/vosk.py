@@ -1,33 +1,44 @@
 """Vosk, in a process of its own: it hangs in one that has imported kaldifst."""
 
-import json
 import subprocess
 import sys
+from pathlib import Path
 
-_SCRIPT = """
-import json, sys, soundfile, vosk
-model, results = vosk.Model(sys.argv[1]), {}
-for key, path in json.load(sys.stdin).items():
-    samples, rate = soundfile.read(path, dtype="int16")
-    recognizer, pieces = vosk.KaldiRecognizer(model, rate), []
-    for start in range(0, len(samples), 4000):
-        if recognizer.AcceptWaveform(samples[start : start + 4000].tobytes()):
-            pieces.append(recognizer.Result())
-    pieces.append(recognizer.FinalResult())
-    results[key] = [word for piece in pieces for word in json.loads(piece)["text"].split()]
-json.dump(results, sys.stdout)
-"""
+from chain.cli.chain_decode import main as chain_decode
+from chain.cli.chain_export import main as chain_export
+from chain.decode.scoring import Score
+from chain.io.text import read_lines
+
+SCRIPT = Path(__file__).parents[2] / "egs/utils/vosk_decode.py"
 
 
-def vosk_words(model_dir, data):
-    """The words of each utterance of a DataDir, streamed through a new recogniser."""
-    audio = json.dumps({utterance.key: utterance.audio for utterance in data.utterances})
-    result = subprocess.run(
-        [sys.executable, "-I", "-c", _SCRIPT, model_dir],
-        input=audio,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+def read_words(path):
+    return {key: tuple(words) for _, (key, *words) in read_lines(path)}
+
+
+def wer(data_dir, hypotheses):
+    return Score.compute(read_words(data_dir / "text"), hypotheses).wer
+
+
+def vosk_words(model_dir, data_dir, out_text):
+    words = [sys.executable, "-I", SCRIPT, model_dir, data_dir, out_text]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
-    return {key: tuple(words) for key, words in json.loads(result.stdout).items()}
+    assert result.stdout.startswith(f"%WER {wer(data_dir, read_words(out_text)):.2f} ")
+    return read_words(out_text)
+
+
+def both_decoders(exp_dir, graph_dir, data_dir, folder, *options, vosk_beam=6):
+    """The words of chain-decode, and of Vosk with the same weights. The export is folder/vosk."""
+    model, out, vosk = [str(exp_dir), str(graph_dir)], folder / "out", folder / "vosk"
+    assert (
+        chain_decode(["--use-gpu=no", "--write-lattices=false", *options, *model, str(data_dir), str(out)])
+        == 0
+    )
+    assert chain_export([f"--weights={out}", f"--lattice-beam={vosk_beam}", *model, str(vosk)]) == 0
+    return read_words(out / "text"), vosk_words(vosk, data_dir, folder / "vosk_text")
+
+
+def assert_vosk_is_within_a_point(exp_dir, graph_dir, data_dir, folder):
+    ours, vosk = (wer(data_dir, words) for words in both_decoders(exp_dir, graph_dir, data_dir, folder))
+    assert ours <= 5 and abs(vosk - ours) <= 1

@@ -5,22 +5,27 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
+import soxr
 
 from chain import train
+from chain.cli.chain_decode import main as chain_decode
 from chain.data.example import read_chain_examples
 from chain.data.example_minibatch import to_minibatch
 from chain.errors import DataError
 from chain.experiment.folder import Experiment
 from chain.experiment.metrics import ProgressRecord, StageRecord, read_metrics
 from chain.graph.prepare_lang import LangOptions, prepare_lang
+from chain.io.text import read_keyed
 from chain.nnet.model import read_nnet
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.objective import compute_chain_objf_and_deriv
 from chain.objective.options import ChainTrainingOptions
 from chain.train.memory import halves
 from support.audio import golden_folder, write_files
-from support.ivectors import write_random_extractor
+from support.ivectors import train_kaldi_extractor, write_random_extractor
 from support.tiny import train_tiny
+from support.vosk import both_decoders, read_words, wer
 
 SMALL = {"use_gpu": "no", "dim": 32, "bottleneck_dim": 16, "minibatch_size": 8, "initial_learning_rate": 0.01}
 
@@ -107,14 +112,54 @@ def test_kaldis_examples_get_a_network_that_fits_their_context(data, lang, egs_d
         train(data, lang, tmp_path / "deep", **SMALL, egs_dir=egs_dir, layers=10)
 
 
-def test_fine_tuning_kaldis_model(golden, data, lang, tmp_path):
-    files = {"final.mdl": "lattice/final.mdl", "tree": "lattice/tree", "phones.txt": "lang/phones.txt"}
-    model = copied(golden, tmp_path / "model", files | {"conf/mfcc.conf": "feats/mfcc.conf"})
+def assert_fine_tunes_for_vosk(model, data, lang, folder):
+    """On 8 utterances in a telephone's band, new to the model. Both decoders must then do better on them."""
+    for key, path in read_keyed(data / "wav.scp").items():
+        samples, rate = soundfile.read(path)
+        soundfile.write(
+            data / f"{key}.wav", soxr.resample(soxr.resample(samples, rate, 8000), 8000, rate), rate
+        )
+    write_files(data, {"wav.scp": [f"{key} {data / key}.wav" for key in read_keyed(data / "text")]})
+    graph = model / "graph"
+    words = ["--use-gpu=no", "--write-lattices=false", model, graph, data, folder / "before"]
+    assert chain_decode([*map(str, words)]) == 0
+    options = {"cmvn": "online", "epochs": 10, "speed_perturb": False, "volume_perturb": False, "dropout": 0}
+    options |= {"learning_rate_factors": "tdnn1.*=6,*=0"}
     train(
-        data, lang, tmp_path / "exp", use_gpu="no", init=model, cmvn="speaker", epochs=3, speed_perturb=False
+        data, lang, folder / "exp", use_gpu="no", init=model, ngram_order=2, no_prune_ngram_order=2, **options
     )
-    assert -0.2 < objectives(tmp_path / "exp")[0] < 0  # an untrained model is near -0.9
-    read_nnet(tmp_path / "exp/final.mdl").check_same_structure(read_nnet(model / "final.mdl"))
+    before = wer(data, read_words(folder / "before/text"))
+    for words in both_decoders(folder / "exp", graph, data, folder):
+        assert wer(data, words) < 0.75 * before
+    read_nnet(folder / "vosk/am/final.mdl").check_same_structure(Experiment.open(model).model.nnet)
+
+
+@pytest.fixture
+def kaldi_model(golden, tmp_path):
+    files = {"final.mdl": "lattice/final.mdl", "tree": "lattice/tree", "conf/mfcc.conf": "feats/mfcc.conf"}
+    files |= {"graph/HCLG.fst": "lattice/HCLG.fst", "graph/words.txt": "lang/words.txt"}
+    folder = copied(golden, tmp_path / "model", files | {"graph/phones.txt": "lang/phones.txt"})
+    return write_files(folder, {"cmvn_opts": ["--norm-means=true --norm-vars=false"]})
+
+
+def test_fine_tuning_kaldis_model_for_vosk(kaldi_model, data, lang, tmp_path):
+    assert_fine_tunes_for_vosk(kaldi_model, data, lang, tmp_path)
+
+
+def test_fine_tuning_kaldis_ivector_model_without_its_tree(kaldi, golden, kaldi_model, data, lang, tmp_path):
+    """Kaldi trains an extractor, and adds a projection of its i-vectors to the model's first layer."""
+    extractor = train_kaldi_extractor(kaldi, golden, kaldi_model / "ivector")
+    config = [
+        "input-node name=ivector dim=10",
+        "component name=speaker type=NaturalGradientAffineComponent input-dim=10 output-dim=128 "
+        "param-stddev=0.003 bias-stddev=0 max-change=0.75",
+        "component-node name=speaker component=speaker input=ReplaceIndex(ivector, t, 0)",
+        "component-node name=tdnn1.relu component=tdnn1.relu input=Sum(tdnn1.affine, speaker)",
+    ]
+    write_files(kaldi_model, {"config": config})
+    kaldi("nnet3-am-copy --nnet-config=config final.mdl final.mdl && rm tree", cwd=kaldi_model)
+    assert_fine_tunes_for_vosk(kaldi_model, data, lang, tmp_path)
+    assert (tmp_path / "vosk/ivector/final.ie").read_bytes() == (extractor / "final.ie").read_bytes()
 
 
 def test_a_model_with_ivectors_is_trained_and_fine_tuned(tiny_corpus, tmp_path):
