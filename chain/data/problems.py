@@ -1,10 +1,18 @@
 """What is wrong with a data folder, gathered so that all of it is reported at once."""
 
 import enum
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 _EXAMPLES = 3
+_SPELLINGS: dict[str, Callable[[str], str]] = {
+    "the Unicode form of its accents": lambda word: unicodedata.normalize("NFC", word),
+    "case or punctuation": lambda word: "".join(
+        letter for letter in word.casefold() if unicodedata.category(letter)[0] not in "PC"
+    ),
+}
 
 
 class Severity(enum.Enum):
@@ -38,7 +46,25 @@ def by_kind(problems: list[Problem]) -> dict[Kind, list[Problem]]:
 
 def describe(kind: Kind, problems: list[Problem]) -> str:
     """One line with the count, a few examples and the remedy."""
-    examples = [f"{problem.key} ({problem.detail})" for problem in problems[:_EXAMPLES]]
+    examples = [f"{visible(problem.key)} ({problem.detail})" for problem in problems[:_EXAMPLES]]
     if len(problems) > _EXAMPLES:
         examples.append("...")
     return f"{len(problems)} {kind.title}, {kind.severity.value}: {', '.join(examples)}; {kind.remedy}"
+
+
+def visible(text: str) -> str:
+    """With no-break spaces, control characters and the like spelled out."""
+    return text if text.isprintable() else repr(text)
+
+
+def describe_unknown(unknown: Counter[str], vocabulary: Collection[str]) -> str:
+    """The commonest of the words that a vocabulary lacks, and whether they are only spelled another way."""
+    commonest = ", ".join(f"{visible(word)} ({count})" for word, count in unknown.most_common(10))
+    for difference, plain in _SPELLINGS.items():
+        known = {plain(word): word for word in vocabulary}
+        if alike := [word for word, _ in unknown.most_common() if plain(word) and plain(word) in known]:
+            return (
+                f"{commonest}; {len(alike)} of them, such as {visible(alike[0])}, match a known word "
+                f"({known[plain(alike[0])]}) but for {difference}, so spell them alike"
+            )
+    return commonest

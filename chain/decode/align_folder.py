@@ -21,7 +21,7 @@ from chain.data.features import network_inputs
 from chain.decode.align import Aligner, Alignment
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError
-from chain.graph.folders import updated_directory
+from chain.graph.folders import check_output_folder, updated_directory
 from chain.graph.lang import Lang
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io.files import open_output
@@ -41,6 +41,7 @@ def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, o
     experiment = model.experiment
     if out_dir.resolve() in (path.resolve() for path in (experiment.directory, lang_dir, data_dir)):
         raise DataError(f"{out_dir}: is one of the inputs; name another folder for the alignments")
+    check_output_folder(out_dir, "alignment")
     experiment.check_phones(lang)
     compiler = SupervisionCompiler(lang, experiment.tree, model.transition_model)
     checked = model.check(data, lang)

@@ -11,6 +11,7 @@ import dataclasses
 import gzip
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from chain.data.check import CheckedData, write_skipped
 from chain.data.conf import write_conf
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs
-from chain.data.problems import Severity, by_kind, describe
+from chain.data.problems import Severity, by_kind, describe, describe_unknown
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.decode.scoring import Score, Words
@@ -31,7 +32,7 @@ from chain.decode.weights import CANDIDATES, WEIGHTS_FILE, WeightOptions, Weight
 from chain.decode.word_lattice import determinize
 from chain.errors import DataError, OptionError
 from chain.experiment.folder import Experiment
-from chain.graph.folders import updated_directory
+from chain.graph.folders import check_output_folder, updated_directory
 from chain.io.background import ordered_map
 from chain.io.files import open_output
 from chain.io.holders import MATRIX
@@ -105,6 +106,7 @@ def decode(
         transition_model = Experiment.open(exp_dir, ["transitions"]).transition_model
         graph, results = GraphDir.read(graph_dir, transition_model), _Results()
         outputs = _given_outputs(opts.scores, transition_model.num_pdfs, data, results)
+    _warn_of_unknown_words(data, graph)
     with updated_directory(out_dir) as folder:
         if dev is not None:
             on_dev = _Results()
@@ -131,11 +133,18 @@ def _check_request(data: DataDir, dev: DataDir | None, out_dir: Path, opts: Deco
         )
     if (tuned_on := data if opts.tune else dev) is not None and not tuned_on.has_text:
         raise DataError(f"{tuned_on.path}: has no text, and choosing weights needs transcripts")
-    if (
-        any((out_dir / name).exists() for name in ("wav.scp", "feats.scp"))
-        or out_dir.resolve() == data.path.resolve()
-    ):
+    if out_dir.resolve() == data.path.resolve():
         raise DataError(f"{out_dir}: is a data folder, whose text would be overwritten; name another folder")
+    check_output_folder(out_dir, "decoding")
+
+
+def _warn_of_unknown_words(data: DataDir, graph: GraphDir) -> None:
+    words = [word for reference in _references(data).values() for word in reference]
+    if unknown := Counter(word for word in words if word not in graph.words):
+        logger.warning(
+            "%s/text: %d of %d words are not in the graph, and count as errors: %s",
+            *(data.path, unknown.total(), len(words), describe_unknown(unknown, graph.words)),
+        )
 
 
 def _network_outputs(model: Model, checked: CheckedData) -> Outputs:

@@ -25,12 +25,17 @@ class GraphDir:
         """Raises if the graph was visibly made for another model."""
         if missing := [name for name in ("HCLG.fst", "words.txt") if not (folder / name).is_file()]:
             raise DataError(f"{folder}: lacks {' and '.join(missing)}; make the graph with chain-make-graph")
-        for _, (count, *_) in read_lines(folder / "num_pdfs") if (folder / "num_pdfs").exists() else ():
-            if count != str(transition_model.num_pdfs):
-                raise DataError(
-                    f"{folder}: was made for a model of {count} pdfs, and this one has "
-                    f"{transition_model.num_pdfs}; make the graph again with chain-make-graph"
-                )
+        expected = {
+            "num_pdfs": str(transition_model.num_pdfs),
+            "transitions_checksum": transition_model.checksum,
+        }
+        for name, value in expected.items():
+            for _, (found, *_) in read_lines(folder / name) if (folder / name).exists() else ():
+                if found != value:
+                    raise DataError(
+                        f"{folder}: was made for another model: its {name} is {found}, and this model's is "
+                        f"{value}; make the graph again with chain-make-graph"
+                    )
         fst, words = read_fst(folder / "HCLG.fst"), SymbolTable.read(folder / "words.txt")
         labels = fst.arcs["olabel"]
         if len(unknown := np.setdiff1d(labels[labels != 0], list(words.values()))):

@@ -14,7 +14,7 @@ import numpy as np
 
 from chain.errors import DataError
 from chain.graph import fst_ops
-from chain.graph.folders import updated_directory
+from chain.graph.folders import check_output_folder, updated_directory
 from chain.graph.grammar import read_grammar
 from chain.graph.hmm_fst import add_self_loops, erase_disambig, h_transducer
 from chain.graph.lang import Lang
@@ -47,6 +47,9 @@ def make_graph(
     lang: Lang, grammar_path: Path, tree: Tree, model: TransitionModel, directory: Path, opts: GraphOptions
 ) -> None:
     """Write a graph folder: HCLG.fst, and the files of `lang` that decoding and scoring need."""
+    is_lang = directory.resolve() == lang.directory.resolve()
+    if not is_lang:
+        check_output_folder(directory, "graph")
     with updated_directory(directory) as folder:
         grammar = read_grammar(grammar_path, lang.words)
         if opts.remove_oov and lang.oov is not None:
@@ -58,9 +61,10 @@ def make_graph(
             raise DataError(f"{grammar_path} with {lang.directory}: {error}") from None
         write_fst(folder / "HCLG.fst", graph, "const")
         write_lines(folder / "num_pdfs", [str(model.num_pdfs)])
+        write_lines(folder / "transitions_checksum", [model.checksum])
         lang.words.write(folder / "words.txt")
         lang.phones.write(folder / "phones.txt")
-        if directory.resolve() != lang.directory.resolve():
+        if not is_lang:
             (folder / "phones").mkdir()
             for path in (path for pattern in _COPIED for path in (lang.directory / "phones").glob(pattern)):
                 shutil.copyfile(path, folder / "phones" / path.name)
@@ -92,7 +96,7 @@ def _deterministic(grammar: Fst, lang: Lang) -> Fst:
     choices = marked.sources.astype(np.int64) << 32 | marked.arcs["ilabel"]
     if np.diff(np.sort(choices)).all():
         return marked
-    return fst_ops.determinize(grammar, max_states=4 * grammar.num_states + 5000)
+    return fst_ops.determinize(grammar)
 
 
 def _logged(name: str, fst: Fst) -> Fst:

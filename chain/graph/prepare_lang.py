@@ -7,7 +7,7 @@ from pathlib import Path
 
 from chain.errors import DataError, OptionError
 from chain.graph.dictionary import POSITION, Dictionary, read_dictionary
-from chain.graph.folders import updated_directory
+from chain.graph.folders import check_output_folder, updated_directory
 from chain.graph.lang import Lang
 from chain.graph.lexicon import Entry, disambiguate, make_lexicon_fst
 from chain.graph.topology import MAX_PHONE, chain_topology
@@ -80,6 +80,7 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         split_fields(opts.oov) != [opts.oov] or opts.oov in ("<eps>", "#0", "<s>", "</s>")
     ):
         raise OptionError(f"--oov={opts.oov}: give one word that is not a reserved symbol")
+    check_output_folder(directory, "lang")
     phone_set, phones = _read_phones(source, opts)
     dictionary = phone_set.dictionary
     entries = [phone_set.pronounce(entry) for entry in dictionary.entries]

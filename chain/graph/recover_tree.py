@@ -30,8 +30,8 @@ def recover_tree(graph_path: Path, model: TransitionModel) -> Tree:
 
     def refusal(reason: str) -> DataError:
         return DataError(
-            f"{graph_path}: the model has no tree, and it cannot be recovered from this graph, since {reason}; "
-            "ask the model's publisher for it"
+            f"{graph_path}: the model has no tree, and it cannot be recovered from this graph, since "
+            f"{reason}; ask the model's publisher for it"
         )
 
     size = max(model.topology.phones) + 1

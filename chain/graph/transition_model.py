@@ -9,6 +9,8 @@ log-probability of each transition-id. It opens every `.mdl` file, GMM or neural
 
 from __future__ import annotations
 
+import zlib
+
 import numpy as np
 
 from chain.errors import DataError
@@ -68,6 +70,11 @@ class TransitionModel:
                     raise DataError(f"the tree has no pdf for state {number} of the topology's phone {phone}")
                 tuples |= found
         return cls(topology, np.array(sorted(tuples), np.int32))
+
+    @property
+    def checksum(self) -> str:
+        """Of what the transition-ids mean. Models that can share a decoding graph have the same."""
+        return f"{zlib.crc32(np.stack([self.phone, self.pdf]).astype('<i4').tobytes()):08x}"
 
     def checked_phones(self, phones: np.ndarray) -> np.ndarray:
         """`phones`, once it is known that the model has all of them."""

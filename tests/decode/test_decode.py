@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -7,16 +8,24 @@ import soundfile
 import soxr
 
 from chain import ChainError, Recognizer
+from chain.cli import chain_align, chain_make_graph, chain_prepare_lang
 from chain.cli.chain_decode import main as chain_decode
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs
 from chain.data.front_end import FrontEnd
 from chain.data.ivector import IvectorExtractor
 from chain.decode.model import Model, ModelOptions
+from chain.graph.flat_tree import monophone_tree
+from chain.graph.hclg import GraphOptions, make_graph
+from chain.graph.lang import Lang
+from chain.graph.topology import chain_topology
+from chain.graph.transition_model import TransitionModel
 from chain.io.holders import INT_VECTOR, MATRIX
 from chain.io.lattice import COMPACT_LATTICE
 from chain.io.table import TableWriter, read_table
+from chain.io.text import read_keyed
 from chain.nnet.model import read_model
+from support.audio import write_files
 from support.ivectors import write_random_extractor
 from support.lattices import lattice_paths
 from support.tones import tone_system
@@ -161,15 +170,50 @@ def test_inputs_that_do_not_belong_together(tones, tone_data, tmp_path, caplog):
         return caplog.records[-1].getMessage()
 
     assert "whose text would be overwritten" in refusal(out=data)
+    assert "has final.mdl, so it is a folder of another kind" in refusal(out=system.exp)
     assert "use one of them" in refusal("--tune", "--lm-weight=2")
     (system.exp / "conf/mfcc.conf").write_text("--num-ceps=13")
     assert "takes 40 features a frame, not 13" in refusal()
     (system.graph / "words.txt").write_text("<eps> 0\n")
     assert "words.txt: lacks word" in refusal()
     (system.graph / "num_pdfs").write_text("999\n")
-    assert "was made for a model of 999 pdfs" in refusal()
+    assert "was made for another model: its num_pdfs is 999" in refusal()
     (system.exp / "conf/mfcc.conf").unlink()
     assert "lacks conf/mfcc.conf" in refusal()
+
+
+def test_the_graph_of_another_tree_of_the_same_size_is_refused(tones, tone_data, tmp_path, caplog):
+    lang, system = Lang.read(tones.lang), type(tones)(tones.exp, tones.lang, tmp_path / "graph")
+    tree = monophone_tree(lang.phone_sets[::-1])
+    model = TransitionModel.from_tree(tree, chain_topology(lang.real_phones))
+    make_graph(lang, tones.lang.parent / "lm.arpa", tree, model, system.graph, GraphOptions())
+    assert decode(system, tone_data[0], tmp_path / "out") == 255
+    assert "was made for another model: its transitions_checksum" in caplog.text
+
+
+def test_transcripts_in_another_case_are_pointed_out(tones, tone_data, tmp_path, caplog):
+    data = shutil.copytree(tone_data[0], tmp_path / "data")
+    write_files(
+        data, {"text": [f"{key} {text.swapcase()}" for key, text in read_keyed(data / "text").items()]}
+    )
+    assert decode(tones, data, tmp_path / "out", "--write-lattices=false") == 0
+    assert re.search(r"(\d+) of \1 words are not in the graph.* but for case or punctuation", caplog.text)
+
+
+def test_no_command_writes_over_a_folder_of_another_kind(tones, tone_data, tmp_path, caplog):
+    model, lang = (
+        shutil.copytree(tones.exp, tmp_path / "model"),
+        shutil.copytree(tones.lang, tmp_path / "lang"),
+    )
+    source, written = tones.lang.parent, {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    for main, *arguments in (
+        (chain_align.main, tones.exp, tones.lang, tone_data[0], model),
+        (chain_prepare_lang.main, source / "lexicon.txt", model),
+        (chain_make_graph.main, tones.lang, source / "lm.arpa", tones.exp, lang),
+    ):
+        assert main([*map(str, arguments)]) == 255
+        assert "a folder of another kind" in caplog.records[-1].getMessage()
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
 
 
 def test_ivectors_come_from_the_extractor_or_an_archive(tone_data, tmp_path, caplog):

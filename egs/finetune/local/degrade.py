@@ -1,4 +1,4 @@
-"""Copy a data folder of audio files through a simulated channel: added white noise, then the telephone band."""
+"""Copy a data folder of audio files through a simulated channel: white noise and the telephone band."""
 
 import argparse
 import zlib
