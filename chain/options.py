@@ -62,6 +62,8 @@ class Option:
         return value
 
     def _convert(self, text: str) -> Any:
+        if not text and self.kind not in (bool, str):
+            raise OptionError(f"--{self.name} needs a value; write --{self.name}=VALUE, with no space")
         if typing.get_origin(self.kind) is Literal:
             choices = typing.get_args(self.kind)
             if text not in choices:

@@ -17,7 +17,7 @@ from chain.data.features import map_sources, read_features
 from chain.data.front_end import FrontEnd, IvectorArchive
 from chain.data.ivector import IvectorExtractor
 from chain.data.mfcc import MfccOptions
-from chain.data.problems import Kind, Problem, Severity, by_kind, describe
+from chain.data.problems import Kind, Problem, Severity, by_kind, describe, describe_unknown, visible
 from chain.errors import ChainError, DataError
 from chain.graph.lang import Lang
 from chain.io.text import write_lines
@@ -30,7 +30,9 @@ MAX_IVECTOR_MISMATCH = 50  # frames
 
 NO_AUDIO = Kind("utterances without audio", "add them to wav.scp, or to segments if there is one")
 NO_FEATURES = Kind("utterances without features", "add them to feats.scp, or remove it to use the audio")
-UNREADABLE = Kind("unreadable utterances", "relative paths start at the current folder")
+UNREADABLE = Kind(
+    "unreadable utterances", "relative paths start at the current folder, and a command ends in |"
+)
 WRONG_RATE = Kind("utterances at another sample rate", "convert them, or pass --resample=true")
 RESAMPLED = Kind("utterances at another sample rate", "they are resampled", Severity.NOTE)
 CHANNELS = Kind("utterances with several channels", "only the first channel is read", Severity.NOTE)
@@ -266,7 +268,7 @@ def _check_vocabulary(data: DataDir, lang: Lang, max_rate: float) -> list[str]:
     if not unknown:
         return []
     rate = unknown.total() / counts.total()
-    commonest = ", ".join(f"{word} ({count})" for word, count in unknown.most_common(10))
+    commonest = describe_unknown(unknown, [word for word in lang.words if _is_known(word, lang)])
     fate = "" if lang.oov is None else f", read as {lang.words.symbol(lang.oov)}"
     logger.warning(
         "%s/text: %d of %d words (%.1f%%) are outside the lexicon%s: %s",
@@ -274,9 +276,10 @@ def _check_vocabulary(data: DataDir, lang: Lang, max_rate: float) -> list[str]:
     )
     if rate <= max_rate:
         return []
-    example = unknown.most_common(1)[0][0]
+    example = visible(unknown.most_common(1)[0][0])
     return [
-        f"{rate:.1%} of the words, such as {example}, are outside the lexicon (--max-oov-rate={max_rate:g})"
+        f"{rate:.1%} of the words, such as {example}, are outside the lexicon (add them, or raise "
+        f"--max-oov-rate={max_rate:g})"
     ]
 
 
@@ -321,7 +324,7 @@ def _stop_if_unusable(
     too_many = num_skipped > math.ceil(max_skipped * len(data)) or num_skipped == len(data)
     stopping = (Severity.FATAL, Severity.SKIP) if too_many else (Severity.FATAL,)
     kinds = [
-        f"{len(group)} {kind.title}, such as {group[0].key} ({kind.remedy})"
+        f"{len(group)} {kind.title}, such as {visible(group[0].key)} ({kind.remedy})"
         for kind, group in by_kind(problems).items()
         if kind.severity in stopping
     ]

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 MAX_ORDER = 32
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_KENLM_MAGIC = b"mmap lm "
 _COMPILE = (
     "import sys, kaldilm; "
     "kaldilm.arpa2fst(sys.argv[1], sys.argv[2], disambig_symbol='#0', read_symbol_table=sys.argv[3])"
@@ -39,6 +40,8 @@ def read_grammar(path: Path, words: SymbolTable) -> Fst:
     """G over the ids of `words`. An ARPA model's n-grams with other words are skipped and counted."""
     with tempfile.TemporaryDirectory() as folder:
         plain = _unzipped(path, Path(folder, path.name)) if _starts_with(path, _GZIP_MAGIC) else path
+        if _starts_with(plain, _KENLM_MAGIC):
+            raise FormatError(f"{path}: is in KenLM's binary form; give the ARPA file that it was built from")
         if not _starts_with(plain, MAGIC):
             return _compile(_ArpaChecker(path, words).lines(plain), path, words)
         grammar = read_fst(plain)

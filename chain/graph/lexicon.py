@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 MAX_PHONES_PER_WORD = 1000
 
 _VARIANT = re.compile(r"(?<=.)\([0-9]+\)$")
+_ODD_SPACE = re.compile(r"[^\S ]")
+_CSV_LINES = (re.compile(r"^\S+[,;]"), re.compile(r'^".*"$'), re.compile(r"[,;]$"))
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 
 
@@ -42,6 +44,7 @@ def read_lexicon(path: Path) -> list[Entry]:
         for number, fields in read_lines(path)
         if not fields[0].startswith(";;;")
     ]
+    _check_separators(path, lines)
     # Phones may be named by whole numbers, so it takes a fraction, or a 1 throughout, to mean probabilities.
     seconds = {fields[1] for _, fields in lines if len(fields) > 1}
     weighted = seconds == {"1"} or any(_NUMBER.fullmatch(text) and not text.isdigit() for text in seconds)
@@ -54,7 +57,32 @@ def read_lexicon(path: Path) -> list[Entry]:
         logger.warning("%s: skipped %d lines for <s> and </s>", path, len(entries) - len(usable))
     if len(distinct) < len(usable):
         logger.warning("%s: skipped %d repeated pronunciations", path, len(usable) - len(distinct))
+    _warn_of_stray_phones(path, distinct)
     return distinct
+
+
+def _check_separators(path: Path, lines: list[tuple[int, list[str]]]) -> None:
+    """Commas, quotes and no-break spaces would otherwise become parts of words and phones."""
+    texts = [" ".join(fields) for _, fields in lines]
+    if len(texts) > 1 and any(all(map(pattern.search, texts)) for pattern in _CSV_LINES):
+        raise FormatError(f"{path}: looks like a CSV file; separate a word and its phones by spaces or tabs")
+    phones = {phone for _, fields in lines for phone in fields[1:]}
+    for (number, (word, *rest)), text in zip(lines, texts, strict=True):
+        if (space := _ODD_SPACE.search(text)) and (
+            _ODD_SPACE.search(" ".join(rest)) or _ODD_SPACE.split(word)[-1] in phones
+        ):
+            raise FormatError(
+                f"{path}:{number}: has the special space U+{ord(space[0]):04X}; replace it by a plain space"
+            )
+
+
+def _warn_of_stray_phones(path: Path, entries: list[Entry]) -> None:
+    """A typing error, a heading or a word with a space in it shows as a phone that nothing else uses."""
+    counts = Counter(phone for entry in entries if entry.word[0] not in "<[!" for phone in set(entry.phones))
+    stray = {phone: entry.word for entry in entries for phone in entry.phones if counts[phone] == 1}
+    if stray and len(entries) >= 2 * len(counts):  # in a small lexicon, that is nothing unusual
+        examples = ", ".join(f"{shown(phone)} in {shown(word)}" for phone, word in list(stray.items())[:10])
+        logger.warning("%s: %d phones occur in one word only; check them: %s", path, len(stray), examples)
 
 
 def _parse(fields: list[str], weighted: bool, where: str) -> Entry:

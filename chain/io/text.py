@@ -1,6 +1,7 @@
 """Text files that people type: lines of fields, keyed lines and symbol tables.
 
-Files are UTF-8. A byte-order mark, CRLF, tabs, blank lines and spaces at the ends of a line change nothing.
+Files are UTF-8. CRLF, tabs, blank lines and spaces at the ends of a line change nothing, nor does a
+byte-order mark, which may start any line of files that were joined.
 As in Kaldi, only ASCII white space separates fields, so a word may hold any other character.
 """
 
@@ -27,13 +28,13 @@ def split_fields(text: str, maxsplit: int = 0) -> list[str]:
 def read_lines(path: Name, maxsplit: int = 0) -> Iterator[tuple[int, list[str]]]:
     """The number, from 1, and the fields of each line that is not blank. `maxsplit` is as in `re.split`."""
     with open_input(path) as file:
-        lines = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+        lines = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
         for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_CHARACTERS), ""), 1):
             if _NOT_TEXT.search(line):
                 raise FormatError(f"{describe(path)}:{number}: is not UTF-8 text; save the file as UTF-8")
             if len(line) == MAX_LINE_CHARACTERS:
                 raise FormatError(f"{describe(path)}:{number}: is over {MAX_LINE_CHARACTERS} characters long")
-            if fields := split_fields(line, maxsplit):
+            if fields := split_fields(line.removeprefix("\ufeff"), maxsplit):
                 yield number, fields
         lines.detach()
 

@@ -67,7 +67,7 @@ def test_every_problem_is_reported_once_and_listed(messy, lang, caplog):
         "cut-off audio files, used: u08",
         "outside the lexicon, read as <UNK>: Zebra (1)",
         "without audio, skipped: u14",
-        "8 of 15 utterances",
+        "8 of 15 utterances (0.001 hours) are unusable",
     ):
         assert caplog.text.count(expected) == 1, expected
     listed = [line.split()[0] for line in (messy / "skipped.txt").read_text().splitlines()]
@@ -88,6 +88,21 @@ def test_many_problems_stop_the_run_with_all_of_them(messy, lang):
     ):
         assert expected in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "word, message",
+    [
+        ("Café,", "such as Café,, match a known word (café) but for case or punctuation"),
+        ("cafe\u0301", "(café) but for the Unicode form of its accents"),
+        ("café\u00a0café", r"'café\xa0café' (4)"),
+    ],
+)
+def test_words_that_only_look_known_are_explained(tmp_path, caplog, word, message):
+    lang = prepare_lang(write_files(tmp_path, {"lexicon": ["café K"]}) / "lexicon", tmp_path / "lang")
+    with pytest.raises(DataError, match=r"100\.0% of the words.*add them, or raise --max-oov-rate"):
+        check(audio_folder(tmp_path / "data", words=word), lang=lang)
+    assert message in caplog.text
 
 
 def test_a_duplicate_key_alone_stops_the_run(tmp_path, caplog):

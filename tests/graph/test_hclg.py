@@ -81,8 +81,9 @@ def test_an_untidy_arpa_file_gives_the_same_grammar(grammar_from, caplog):
         (ARPA.replace("1=8", "1=7"), "has 8 1-grams"),
         (ARPA.replace("-0.9 </s>", ""), "no 1-gram for </s>"),
         ("\\data\\\nngram 1=3\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 CAT\n\\end\\\n", "check their case"),
+        (b"mmap lm format version 5\n\0\0", "KenLM's binary form"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_arpa_files_are_refused(grammar_from, data, message):
     with pytest.raises(ChainError, match=message):

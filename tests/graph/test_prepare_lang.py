@@ -55,7 +55,7 @@ def test_probabilities_reach_the_transducer_and_are_read_back(prepare, positiona
 def test_an_untidy_lexicon_gives_the_same_folder(prepare):
     text = LEXICON + "кошка K AH\n猫 N AE\n"
     lines = [line.replace(" ", "\t") + " " for line in reversed(text.splitlines())]
-    untidy = "\ufeff;;; a comment\r\n" + "\r\n\r\n".join([*lines, "cat K AE T # again", "<s> SIL"])
+    untidy = "\ufeff;;; a comment\r\n" + "\r\n\r\n\ufeff".join([*lines, "cat K AE T # again", "<s> SIL"])
     assert contents(prepare(untidy, "a b").directory) == contents(prepare(text).directory)
 
 
@@ -67,6 +67,11 @@ def test_an_untidy_lexicon_gives_the_same_folder(prepare):
         ("a 0.5 AH\nb 1.5 B\n", "lexicon.txt:2: the probability '1.5'"),
         ("a 0,5 AH\n", "the probability '0,5'"),
         ("a 0.5 0.2 1.0 1.0 AH\n", "keep one probability"),
+        ("a,AH\ncat,K AE T\n", "looks like a CSV file"),
+        ('"a","AH"\n"cat","K AE T"\n', "looks like a CSV file"),
+        ("a AH,\ncat K AE T,\n", "looks like a CSV file"),
+        ("key K IY\ncat\u00a0K AE T\n", r"lexicon.txt:2: has the special space U\+00A0"),
+        ("cat K\u3000AE T\n", r"lexicon.txt:1: has the special space U\+3000"),
         ("<eps> AH\n", "reserved"),
         ("a AH #1\n", "reserved"),
         ("a AH_S\n", "word position already"),
@@ -76,6 +81,11 @@ def test_bad_lexicons_are_refused_and_nothing_is_written(prepare, tmp_path, text
     with pytest.raises(ChainError, match=message):
         prepare(text)
     assert [path.name for path in tmp_path.iterdir()] == ["lexicon.txt"]
+
+
+def test_a_phone_of_one_word_is_pointed_out(prepare, caplog):
+    prepare("".join(f"word{number} A B\n" for number in range(6)) + "new york\tA B\n<unk> SPN\n")
+    assert "1 phones occur in one word only; check them: 'york' in 'new'" in caplog.text
 
 
 @pytest.mark.parametrize("positional", [True, False])
