@@ -33,6 +33,11 @@ NO_FEATURES = Kind("utterances without features", "add them to feats.scp, or rem
 UNREADABLE = Kind(
     "unreadable utterances", "relative paths start at the current folder, and a command ends in |"
 )
+DAMAGED = Kind(
+    "utterances in a missing, cut-off or damaged archive",
+    "compute them again, or remove them from feats.scp; relative paths start at the current folder",
+    Severity.FATAL,
+)
 WRONG_RATE = Kind("utterances at another sample rate", "convert them, or pass --resample=true")
 RESAMPLED = Kind("utterances at another sample rate", "they are resampled", Severity.NOTE)
 CHANNELS = Kind("utterances with several channels", "only the first channel is read", Severity.NOTE)
@@ -150,7 +155,8 @@ def _measure(data: DataDir, problems: list[Problem]) -> list[_Measure]:
         try:
             return list(_inspect_features(group) if data.has_features else _inspect_audio(group))
         except ChainError as error:
-            return [Problem(UNREADABLE, utterance.key, str(error)) for utterance in group]
+            kind = DAMAGED if data.has_features else UNREADABLE
+            return [Problem(kind, utterance.key, str(error)) for utterance in group]
 
     explained = {problem.key for problem in problems if problem.kind.severity is Severity.SKIP}
     present = {u.key for u in data.utterances if (u.features if data.has_features else u.audio)}
@@ -245,10 +251,11 @@ def _transcript_problems(
 ) -> Iterator[Problem]:
     """Each phone takes at least one output frame."""
     shortest = {word: min(len(p.phones) for p in choices) for word, choices in lang.pronunciations.items()}
+    absent = "no entry" if data.has_text else "the file named text is missing or empty"
     for utterance in data.utterances:
         key, words = utterance.key, utterance.words
         if not words:
-            yield Problem(NO_TEXT, key, "no entry") if words is None else Problem(EMPTY_TEXT, key, "no words")
+            yield Problem(NO_TEXT, key, absent) if words is None else Problem(EMPTY_TEXT, key, "no words")
         elif lang.oov is None and (unknown := [word for word in words if not _is_known(word, lang)]):
             yield Problem(UNKNOWN_WORDS, key, unknown[0])
         elif num_frames.get(key):
@@ -324,7 +331,7 @@ def _stop_if_unusable(
     too_many = num_skipped > math.ceil(max_skipped * len(data)) or num_skipped == len(data)
     stopping = (Severity.FATAL, Severity.SKIP) if too_many else (Severity.FATAL,)
     kinds = [
-        f"{len(group)} {kind.title}, such as {visible(group[0].key)} ({kind.remedy})"
+        f"{len(group)} {kind.title}, such as {visible(group[0].key)} ({group[0].detail}; {kind.remedy})"
         for kind, group in by_kind(problems).items()
         if kind.severity in stopping
     ]

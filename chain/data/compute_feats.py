@@ -12,7 +12,7 @@ from chain.data.features import map_features
 from chain.data.front_end import FrontEnd
 from chain.data.mfcc import MfccOptions
 from chain.errors import DataError
-from chain.graph.folders import updated_directory
+from chain.graph.folders import check_output_folder, updated_directory
 from chain.io.files import open_output
 from chain.io.holders import MATRIX
 from chain.io.text import write_lines
@@ -36,6 +36,7 @@ def compute_feats(data_dir: Path, out_dir: Path, opts: ComputeFeatsOptions) -> N
         out_dir.samefile(data_dir) or not (out_dir / "feats.ark").exists()
     ):
         raise DataError(f"{out_dir}: is a data folder already, and is not overwritten; name a new folder")
+    check_output_folder(out_dir, "data")
     front_end = FrontEnd(None if opts.mfcc_config is None else MfccOptions.read(opts.mfcc_config))
     checked = check_data(data, front_end, opts.check)
     with updated_directory(out_dir) as folder:

@@ -69,7 +69,7 @@ class DataDir:
     @classmethod
     def read(cls, path: Path) -> "DataDir":
         if not path.is_dir():
-            raise DataError(f"{path}: no such folder; expected a data folder with wav.scp or feats.scp")
+            raise DataError(f"{path}: is not a folder; expected a data folder with wav.scp or feats.scp")
         problems: list[Problem] = []
         wavs, segments, features, text, speakers = (
             _read_file(path / name, problems)

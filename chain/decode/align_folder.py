@@ -8,7 +8,6 @@ skipped.txt             the utterances that were not aligned, and why
 
 import gzip
 import logging
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -28,6 +27,7 @@ from chain.io.files import open_output
 from chain.io.holders import INT_VECTOR
 from chain.io.stream import write_object
 from chain.io.text import write_lines
+from chain.nnet.model import write_model
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _write_kaldi_folder(folder: Path, aligned: Aligned, model: Model, lang: Lang
     write_lines(folder / "num_jobs", ["1"])
     write_lines(folder / "frame_subsampling_factor", [str(model.factor)])
     lang.phones.write(folder / "phones.txt")
-    shutil.copyfile(model.experiment.path("model"), folder / "final.mdl")
+    write_model(folder / "final.mdl", model.experiment.model)
     write_object(folder / "tree", model.experiment.tree.write)
 
 

@@ -4,6 +4,7 @@ A path costs  lm_weight * (graph cost + word_ins_penalty * words) + acoustic cos
 """
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,10 @@ from chain.decode.scoring import Words, count_errors
 from chain.errors import DataError, OptionError
 from chain.options import group, option
 
+logger = logging.getLogger(__name__)
+
 WEIGHTS_FILE = "weights.conf"
+_LEAST_KALDI_WEIGHT = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ class WeightOptions:
     weights: Path | None = option(None, "Take the LM weight and the penalty from this folder of chain-decode")
 
     def resolve(self) -> Weights:
+        if self.given.lm_weight >= _LEAST_KALDI_WEIGHT:
+            weight = self.given.lm_weight
+            logger.warning(
+                "--lm-weight=%g is very high; Kaldi's LMWT of that size is %g here", weight, weight / 10
+            )
         if self.weights is None:
             return self.given
         if self.given != Weights():

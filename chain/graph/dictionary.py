@@ -53,9 +53,8 @@ def read_dictionary(
     inventory = sorted(used | listed)
     if model_phones is not None:
         inventory = list(dict.fromkeys(POSITION.sub("", phone) for phone in model_phones))
-        _require(
-            used | listed, inventory, f"{source}: has phones that the model lacks", "use the model's phones"
-        )
+        remedy = f"use the model's phones: {_some(inventory, 100)}"
+        _require(used | listed, inventory, f"{source}: has phones that the model lacks", remedy)
     # Only silence keeps a bare name among phones with word positions.
     bare = {phone for phone in model_phones or () if f"{phone}_B" in (model_phones or ())}
     for phone in inventory:
@@ -121,5 +120,8 @@ def _listed_phones(source: Path, groups: Groups) -> set[str]:
 
 def _require(phones: Iterable[str], known: Iterable[str], problem: str, remedy: str) -> None:
     if missing := sorted(set(phones) - set(known)):
-        more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
-        raise DataError(f"{problem}: {' '.join(missing[:20])}{more}; {remedy}")
+        raise DataError(f"{problem}: {_some(missing, 20)}; {remedy}")
+
+
+def _some(phones: list[str], limit: int) -> str:
+    return " ".join(phones[:limit]) + (f" and {len(phones) - limit} more" if len(phones) > limit else "")

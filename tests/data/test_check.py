@@ -147,10 +147,8 @@ def test_bad_features_and_ivectors_are_named(tmp_path):
             "d": good[:, :3],
             "e": good,
             "f": good,
-            "g": good,
         },
     )
-    (tmp_path / "feats.ark").write_bytes((tmp_path / "feats.ark").read_bytes()[:-9])
     write_matrices(tmp_path, "ivectors", {"a": good[:10], "e": good[:2]})
     checked = check(
         tmp_path, FrontEnd(ivectors=IvectorArchive(f"scp:{tmp_path}/ivectors.scp", 10)), max_skipped=1
@@ -162,9 +160,15 @@ def test_bad_features_and_ivectors_are_named(tmp_path):
         "d": "3 columns, not 5",
         "e": "2 by 5",
         "f": "no entry",
-        "g": "ends early",
     }
     assert all(reason in checked.skipped[key] for key, reason in expected.items())
+
+
+def test_a_cut_off_archive_stops_the_run(tmp_path):
+    write_matrices(tmp_path, "feats", {f"u{number:02d}": np.ones((10, 5)) for number in range(20)})
+    (tmp_path / "feats.ark").write_bytes((tmp_path / "feats.ark").read_bytes()[:-9])
+    with pytest.raises(DataError, match=r"such as u19 \(.*feats\.ark.*ends early.*byte \d+"):
+        check(tmp_path, max_skipped=1)
 
 
 def test_features_of_other_settings_are_set_aside_or_refused(tmp_path):

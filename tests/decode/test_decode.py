@@ -8,7 +8,7 @@ import soundfile
 import soxr
 
 from chain import ChainError, Recognizer
-from chain.cli import chain_align, chain_make_graph, chain_prepare_lang
+from chain.cli import chain_align, chain_compute_feats, chain_make_graph, chain_prepare_lang
 from chain.cli.chain_decode import main as chain_decode
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs
@@ -208,6 +208,7 @@ def test_no_command_writes_over_a_folder_of_another_kind(tones, tone_data, tmp_p
     source, written = tones.lang.parent, {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     for main, *arguments in (
         (chain_align.main, tones.exp, tones.lang, tone_data[0], model),
+        (chain_compute_feats.main, tone_data[0], model),
         (chain_prepare_lang.main, source / "lexicon.txt", model),
         (chain_make_graph.main, tones.lang, source / "lm.arpa", tones.exp, lang),
     ):

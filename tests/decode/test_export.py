@@ -7,15 +7,19 @@ import pytest
 from chain import Recognizer
 from chain.cli.chain_export import main as chain_export
 from chain.cli.chain_make_graph import main as chain_make_graph
+from chain.cli.chain_prepare_lang import main as chain_prepare_lang
 from chain.data.data_dir import DataDir
 from chain.data.front_end import Cmvn, FrontEnd
 from chain.data.ivector import IvectorExtractor
+from chain.io.text import read_lines
+from support.audio import write_files
 from support.ivectors import train_kaldi_extractor
 from support.tiny import spoken_folder
-from support.tones import tone_system
-from support.vosk import assert_vosk_is_within_a_point, both_decoders, wer
+from support.tones import LEXICON, tone_system
+from support.vosk import assert_vosk_is_within_a_point, both_decoders, read_words, wer
 
 DEMO = Path(__file__).parents[2] / "egs/synth/work"
+SCRIPTS = ["猫", "قطة", "बिल्ली", "l'été", 'a"b\\$(c)']
 
 
 def export(system, out, *options):
@@ -48,8 +52,21 @@ def test_vosk_with_kaldis_ivector_extractor(kaldi, golden, tone_data, tmp_path):
     assert (tmp_path / "vosk/ivector/final.ie").read_bytes() == (extractor.folder / "final.ie").read_bytes()
 
 
+def test_words_in_any_script_and_paths_with_spaces_reach_vosk(tones, tone_data, tmp_path):
+    root, names = tmp_path / "мои файлы (2)", dict(zip(LEXICON, SCRIPTS, strict=True))
+    sources = {name: tones.lang.parent / name for name in ("lexicon.txt", "lm.arpa")}
+    for name, path in (sources | {f"data/{n}": tone_data[0] / n for n in ("text", "wav.scp")}).items():
+        rows = (fields for _, fields in read_lines(path, maxsplit=int(name == "data/wav.scp")))
+        write_files(root, {name: [" ".join(names.get(field, field) for field in row) for row in rows]})
+    lang, graph = root / "lang", root / "graph"
+    assert chain_prepare_lang([str(root / "lexicon.txt"), str(lang)]) == 0
+    assert chain_make_graph([*map(str, (lang, root / "lm.arpa", tones.exp, graph))]) == 0
+    assert_vosk_is_within_a_point(tones.exp, graph, root / "data", root)
+    assert {word for words in read_words(root / "vosk_text").values() for word in words} == {*names.values()}
+
+
 @pytest.mark.parametrize("option", ["--lm-weight=40", "--word-ins-penalty=100"])
-def test_weights_carry_over(tones, tone_data, tmp_path, option):
+def test_weights_carry_over(tones, tone_data, tmp_path, caplog, option):
     """Weights that are extreme enough to lose most words lose them in Vosk too."""
     ours, vosk = both_decoders(
         tones.exp,
@@ -62,6 +79,7 @@ def test_weights_carry_over(tones, tone_data, tmp_path, option):
         vosk_beam=0.1,
     )
     assert wer(tone_data[0], ours) > 50 and wer(tone_data[0], vosk) > 50
+    assert ("Kaldi's LMWT of that size is 4 here" in caplog.text) == ("weight" in option)
 
 
 def test_an_export_is_a_model_folder_and_can_be_replaced(run, tones, tone_data, tmp_path):
