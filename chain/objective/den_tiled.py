@@ -14,10 +14,10 @@ from cudamatrix.device import Array, Device
 from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel
 from cudamatrix.matrix import CuMatrix
 
-BLOCK_ROWS = 8
-LONG_BLOCK = 64  # entries; a longer block of rows is shared among a whole thread block
-THREADS, TILE, PDFS_PER_BLOCK = 256, 32, 256  # as in the kernels
-EXTRA = {}
+ROWS, LANES, THREADS, TILE, PDFS_PER_BLOCK = 16, 2, 256, 32, 256  # as in the kernels
+LONG_BLOCK = 128  # entries; a longer block of rows is shared among a whole thread block
+MAX_VECTOR = 2**30  # states or pdfs times sequences, which the kernels index with 32 bits
+EXTRA: dict = {}
 
 
 class Matrix(NamedTuple):
@@ -45,29 +45,32 @@ class TiledDenominator:
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
         self._device, self._num_frames = device, num_frames
-        self._forward, self._backward, pdfs, weights = self._layout = graph.layout(_layout, device)
-        across = next((x for x in (32, 16, 8, 4) if -num_sequences % (4 * x) <= num_sequences // 4), 2)
-        self._block, self._tiles = (across, THREADS // across), ceil_div(num_sequences, 4 * across)
-        self._width = width = 4 * across * self._tiles
-        self._num_states, chunks = len(pdfs), ceil_div(graph.num_pdfs, PDFS_PER_BLOCK)
-        self._transposition = (num_frames, chunks, ceil_div(width, TILE)), (TILE, THREADS // TILE)
+        self._forward, self._backward = graph.layout(_layout, device)
+        across = next((x for x in (32, 16, 8) if -num_sequences % (LANES * x) <= num_sequences // 4), 4)
+        self._block, self._tiles = (across, THREADS // across), ceil_div(num_sequences, LANES * across)
+        self._width = width = LANES * across * self._tiles
+        self._num_states = states = self._forward.num_blocks * ROWS
+        if max(states, graph.num_pdfs) * width > MAX_VECTOR:
+            raise MemoryError(f"{num_sequences} sequences are too many for {graph.name}; use fewer")
+        chunks = ceil_div(graph.num_pdfs, PDFS_PER_BLOCK)
+        self._transposition = (num_frames, chunks, ceil_div(width, TILE)), (TILE, 8)
 
         heights = {
             "emissions": num_frames * graph.num_pdfs,
-            "alphas": (num_frames + 1) * len(pdfs),
+            "alphas": (num_frames + 1) * states,
             "totals": num_frames + 1,
             "partial": max(
                 matrix.thread_blocks(self._block[1]) for matrix in (self._forward, self._backward)
             ),
             "squares": num_frames * chunks,
-            "entered": 2 * len(pdfs),
-            "looped": len(pdfs),
+            "entered": 2 * states,
+            "looped": states,
             "leaked": 1,
             "counts": num_frames * graph.num_pdfs,
         }
         self._arrays = {name: allocate(height * width, np.float32) for name, height in heights.items()}
         self._common = (
-            struct(pdfs, weights, len(pdfs), graph.num_pdfs, width, leak),
+            struct(states, graph.num_pdfs, width, leak),
             struct(*self._arrays.values()),
         )
         self.log_probs, self.squares = (
@@ -78,7 +81,9 @@ class TiledDenominator:
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         batch = self._batch.struct(output, lengths)
         _kernel("den_emissions")(*self._transposition, *self._common, batch)
-        _kernel("den_start")(ceil_div(self._num_states * self._width, THREADS), THREADS, *self._common)
+        _kernel("den_start")(
+            ceil_div(self._num_states * self._width, THREADS), THREADS, self._forward.struct(), *self._common
+        )
         step = self._step("den_forward", self._forward, "totals")
         for t in range(self._num_frames):
             step(t, t + 1)
@@ -122,18 +127,20 @@ class TiledDenominator:
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:
-    return load_kernel(KERNELS / "den_tiled.cu", name, ROWS=BLOCK_ROWS, DERIV=deriv, **EXTRA)
+    return load_kernel(KERNELS / "den_tiled.cu", name, ROWS=ROWS, LANES=LANES, DERIV=deriv, **EXTRA)
 
 
-def _layout(graph: FactoredGraph, device: Device) -> tuple[Matrix, Matrix, Array, Array]:
+def _layout(graph: FactoredGraph, device: Device) -> tuple[Matrix, Matrix]:
     def upload(blocks: RowBlocks) -> Matrix:
+        arrays = *blocks, blocked.pdfs[blocks.rows], blocked.weights[blocks.rows]
         num_long = int((np.diff(blocks.offsets) > LONG_BLOCK).sum())
-        return Matrix([device.array(array) for array in blocks], len(blocks.rows), num_long)
+        return Matrix([device.array(array) for array in arrays], len(blocks.rows), num_long)
 
-    blocked = blocked_graph(graph, BLOCK_ROWS)
-    return (
-        upload(blocked.forward),
-        upload(blocked.backward),
-        device.array(blocked.pdfs),
-        device.array(blocked.weights),
-    )
+    blocked = blocked_graph(graph, ROWS)
+    return upload(blocked.forward), upload(_sorted_within_blocks(blocked.backward, blocked.pdfs[:, 1]))
+
+
+def _sorted_within_blocks(blocks: RowBlocks, keys: np.ndarray) -> RowBlocks:
+    order = np.argsort(keys[blocks.rows], axis=1, kind="stable")
+    weights = np.take_along_axis(blocks.weights, order.repeat(np.diff(blocks.offsets), axis=0), axis=1)
+    return blocks._replace(rows=np.take_along_axis(blocks.rows, order, axis=1), weights=weights)

@@ -1,33 +1,46 @@
 // The denominator for graphs of any size, with its vectors in global memory. den_cpu.py derives the recursions.
 //
 // Arrays are [state or pdf, sequence], with the sequences padded to `width`. A launch does one frame. A thread
-// owns four sequences (x) of one block of ROWS rows (y), so a gather is a run of whole cache lines.
+// owns LANES sequences (x) of one block of ROWS rows (y), so a gather is a run of whole cache lines. The time goes
+// on traffic with the L2 cache, so the blocks are as tall as the registers allow.
 #include "derivative.cuh"
 
 #ifndef ROWS
-#define ROWS 8
+#define ROWS 16
+#endif
+#ifndef LANES
+#define LANES 2
+#endif
+#ifndef X_THREADS
+#define X_THREADS 256
 #endif
 #ifndef X_BLOCKS
 #define X_BLOCKS 3
 #endif
 #ifndef X_UNROLL
-#define X_UNROLL 4
+#define X_UNROLL 8
 #endif
-constexpr int UNROLL = X_UNROLL;
+#ifndef X_BATCH
+#define X_BATCH 2
+#endif
 
 #define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
 
-constexpr int THREADS = 256, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = 512;
+constexpr int THREADS = X_THREADS, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = LANES * THREADS;
+constexpr int GATHERS = X_UNROLL, BATCH = X_BATCH;  // entries, and rows, whose loads are in flight together
 
+using Lanes = float[LANES];
+
+// `pdfs` and `constants` follow the order of `rows`.
 struct RowBlocks {
   const int *rows, *offsets, *columns;
   const float* weights;
+  const int2* pdfs;          // entry, self-loop
+  const float4* constants;   // loop weight, initial, W initial
   int num_blocks, num_long;  // the first blocks are so long that a whole thread block shares each
 };
 
 struct Graph {
-  const int2* pdfs;       // entry, self-loop
-  const float4* weights;  // loop weight, initial, W initial
   int num_states, num_pdfs, width;
   float leak;
 };
@@ -44,55 +57,76 @@ struct Workspace {
   int* counts;       // [frame, pdf, count_column(sequence)]
 };
 
-__device__ __forceinline__ int first_sequence() { return 4 * (blockIdx.y * blockDim.x + threadIdx.x); }
+__device__ __forceinline__ int first_sequence() { return LANES * (blockIdx.y * blockDim.x + threadIdx.x); }
 
-// A thread adds its four counts as two 64-bit words. This order makes a warp's words adjacent.
-__device__ __forceinline__ int count_column(int n, int width) { return n % 4 / 2 * (width / 2) + n / 4 * 2 + n % 2; }
+// A thread adds its counts in pairs, as 64-bit words. This order makes a warp's words adjacent.
+__device__ __forceinline__ int count_column(int n, int width) { return n % LANES / 2 * (width / 2) + n / LANES * 2 + n % 2; }
 
-__device__ __forceinline__ void load_constant(const float* p, float (&v)[4]) {
-  const float4 w = __ldg(reinterpret_cast<const float4*>(p));
-  v[0] = w.x, v[1] = w.y, v[2] = w.z, v[3] = w.w;
+template <bool LAST_USE = false>
+__device__ __forceinline__ void load_constant(const float* p, Lanes& v) {
+#if LANES == 4
+  const float4* q = reinterpret_cast<const float4*>(p);
+#else
+  const float2* q = reinterpret_cast<const float2*>(p);
+#endif
+#ifdef X_CS
+  const auto w = LAST_USE ? __ldcs(q) : __ldg(q);
+#else
+  const auto w = __ldg(q);
+#endif
+  v[0] = w.x, v[1] = w.y;
+#if LANES == 4
+  v[2] = w.z, v[3] = w.w;
+#endif
 }
 
 // Sums over y, in a fixed order. The threads with y = 0 get the result.
-__device__ __forceinline__ void sum_over_y(float (&sums)[4]) {
-  __shared__ float4 parts[THREADS];
+__device__ __forceinline__ void sum_over_y(Lanes& sums) {
+  __shared__ float4 parts[THREADS * LANES / 4];
+  float* own = reinterpret_cast<float*>(parts) + LANES * (threadIdx.y * blockDim.x + threadIdx.x);
   __syncthreads();
-  parts[threadIdx.y * blockDim.x + threadIdx.x] = make_float4(sums[0], sums[1], sums[2], sums[3]);
+  store(own, sums);
   __syncthreads();
+#pragma unroll 1
   for (int y = 1; threadIdx.y == 0 && y < blockDim.y; ++y) {
-    const float4 part = parts[y * blockDim.x + threadIdx.x];
-    sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+    Lanes part;
+    load(own + LANES * y * blockDim.x, part);
+    FOR(j, LANES) sums[j] += part[j];
   }
 }
 
+// Shared memory for staged weights, and then for products.
+__device__ __forceinline__ float4* scratch() {
+  __shared__ float4 memory[STAGED_ENTRIES * ROWS / 4];
+  return memory;
+}
+
 // This thread's rows of matrix * vector, or zeros for a null vector. Returns their block, or -1 if it has none.
-__device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, int width,
-                                        float (&product)[ROWS][4]) {
+__device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, int width, Lanes (&product)[ROWS]) {
   __shared__ int columns[STAGED_ENTRIES];
-  __shared__ float4 weights[STAGED_ENTRIES * ROWS / 4];
+  float4* weights = scratch();
   const bool shared = blockIdx.x < matrix.num_long;
   const int first = shared ? blockIdx.x : matrix.num_long + (blockIdx.x - matrix.num_long) * blockDim.y;
   const int last = min(first + (shared ? 1 : int(blockDim.y)), matrix.num_blocks);
   const int block = shared ? first : first + threadIdx.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
   const int begin = matrix.offsets[min(block, last)], end = matrix.offsets[min(block + 1, last)];
-  FOR(r, ROWS) FOR(j, 4) product[r][j] = 0;
+  FOR(r, ROWS) FOR(j, LANES) product[r][j] = 0;
   for (int staged = matrix.offsets[first], stop = matrix.offsets[last]; vector && staged < stop; staged += STAGED_ENTRIES) {
     const int count = min(stop - staged, STAGED_ENTRIES);
     const float4* source = reinterpret_cast<const float4*>(matrix.weights + (long long)staged * ROWS);
     __syncthreads();
-    FOR(i, STAGED_ENTRIES / THREADS) if (thread + i * THREADS < count) columns[thread + i * THREADS] = __ldg(matrix.columns + staged + thread + i * THREADS);
+    FOR(i, STAGED_ENTRIES / THREADS) if (thread + i * THREADS < count) columns[thread + i * THREADS] = __ldg(matrix.columns + staged + thread + i * THREADS) * width;
     FOR(i, STAGED_ENTRIES * ROWS / 4 / THREADS) if (thread + i * THREADS < count * (ROWS / 4)) weights[thread + i * THREADS] = __ldg(source + thread + i * THREADS);
     __syncthreads();
     const int from = shared ? count * threadIdx.y / blockDim.y : max(begin - staged, 0);
     const int to = shared ? count * (threadIdx.y + 1) / blockDim.y : min(end - staged, count);
-    for (int entry = from; entry < to; entry += UNROLL) {
-      float x[UNROLL][4];
-      FOR(i, UNROLL) if (entry + i < to) load_constant(vector + (long long)columns[entry + i] * width + first_sequence(), x[i]);
-      FOR(i, UNROLL) if (entry + i < to) {
+    for (int entry = from; entry < to; entry += GATHERS) {
+      Lanes x[GATHERS];
+      FOR(i, GATHERS) if (entry + i < to) load_constant(vector + first_sequence() + columns[entry + i], x[i]);
+      FOR(i, GATHERS) if (entry + i < to) {
         float w[ROWS];
         load(reinterpret_cast<const float*>(weights) + (entry + i) * ROWS, w);
-        FOR(r, ROWS) FOR(j, 4) product[r][j] += w[r] * x[i][j];
+        FOR(r, ROWS) FOR(j, LANES) product[r][j] += w[r] * x[i][j];
       }
     }
   }
@@ -100,103 +134,141 @@ __device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __
   return block >= last || (shared && threadIdx.y > 0) ? -1 : block;
 }
 
-// This thread's four sequences, in row `row` of the `index`th array [rows, width].
+// This thread's sequences in the first row of the `index`th array [rows, width].
 template <typename T>
-__device__ __forceinline__ T* at(T* arrays, const Graph& graph, int index, int rows = 1, int row = 0) {
-  return arrays + ((long long)index * rows + row) * graph.width + first_sequence();
+__device__ __forceinline__ T* at(T* arrays, const Graph& graph, int index, int rows = 1) {
+  return arrays + (long long)index * rows * graph.width + first_sequence();
 }
 
-__device__ __forceinline__ void inverse_totals(const Graph& graph, const Workspace& work, int t, float (&scale)[4]) {
+__device__ __forceinline__ void inverse_totals(const Graph& graph, const Workspace& work, int t, Lanes& scale) {
   load(at(work.totals, graph, t), scale);
-  FOR(j, 4) scale[j] = 1 / scale[j];
+  FOR(j, LANES) scale[j] = 1 / scale[j];
 }
 
-__device__ __forceinline__ void write_partial(const Graph& graph, const Workspace& work, float (&sums)[4]) {
+__device__ __forceinline__ void write_partial(const Graph& graph, const Workspace& work, Lanes& sums) {
   sum_over_y(sums);
   if (threadIdx.y == 0) store(at(work.partial, graph, blockIdx.x), sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
-  const int states = graph.num_states;
-  float product[ROWS][4], scale[4], sums[4] = {};
-  const int block = multiply(matrix, work.alphas + (long long)t * states * graph.width, graph.width, product);
+  const int width = graph.width;
+  Lanes product[ROWS], scale, sums = {};
+  const int block = multiply(matrix, work.alphas + (long long)t * graph.num_states * width, width, product);
   inverse_totals(graph, work, t, scale);
-  if (block >= 0) FOR(r, ROWS) {
-    const int state = block * ROWS + r;
-    const int2 pdfs = __ldg(graph.pdfs + state);
-    const float4 weights = __ldg(graph.weights + state);
-    float alpha[4], entry[4], loop[4];
-    load_constant(at(work.alphas, graph, t, states, state), alpha);
-    load_constant(at(work.emissions, graph, t, graph.num_pdfs, pdfs.x), entry);
-    load_constant(at(work.emissions, graph, t, graph.num_pdfs, pdfs.y), loop);
-    FOR(j, 4) {
-      const float a = alpha[j] * scale[j] + graph.leak * weights.y;
-      alpha[j] = entry[j] * (product[r][j] * scale[j] + graph.leak * weights.z) + loop[j] * weights.x * a;
-      sums[j] += alpha[j];
+  const float *alphas = at(work.alphas, graph, t, graph.num_states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
+  float* next = at(work.alphas, graph, t + 1, graph.num_states);
+  if (block >= 0) FOR(group, ROWS / 4) {
+    const int first = block * ROWS + 4 * group;
+    Lanes alpha[4], entry[4], loop[4];
+    FOR(i, 4) {
+      const int2 pdfs = __ldg(matrix.pdfs + first + i);
+      load_constant(alphas + (first + i) * width, alpha[i]);
+      load_constant(emissions + pdfs.x * width, entry[i]), load_constant(emissions + pdfs.y * width, loop[i]);
     }
-    store(at(work.alphas, graph, t + 1, states, state), alpha);
+    FOR(i, 4) {
+      const float4 constants = __ldg(matrix.constants + first + i);
+      FOR(j, LANES) {
+        const float a = alpha[i][j] * scale[j] + graph.leak * constants.y;
+        const float entering = product[4 * group + i][j] * scale[j] + graph.leak * constants.z;
+        sums[j] += alpha[i][j] = entry[i][j] * entering + loop[i][j] * constants.x * a;
+      }
+      store(next + (first + i) * width, alpha[i]);
+    }
   }
   write_partial(graph, work, sums);
 }
 
-__device__ __forceinline__ void add_counts(int* row, int width, const float (&occupancy)[4]) {
-  FOR(half, 2) {
-    const unsigned long long low = __float2int_rn(fminf(fmaxf(occupancy[2 * half], 0), 1.5f) * ONE);
-    const unsigned long long high = __float2int_rn(fminf(fmaxf(occupancy[2 * half + 1], 0), 1.5f) * ONE);
-    int* counter = row + count_column(first_sequence() + 2 * half, width);
-#ifdef X_NOATOM
-    if (low == 12345678)
-#endif
-    if (low | high) atomicAdd(reinterpret_cast<unsigned long long*>(counter), low | high << 32);
+// The occupancies of one pdf. Rows that follow each other often share one, and then cost one atomic addition.
+struct Count {
+  unsigned long long pairs[LANES / 2] = {};
+
+  __device__ __forceinline__ void add(const Lanes& occupancy) {
+    FOR(j, LANES) pairs[j / 2] += (unsigned long long)__float2int_rn(fminf(fmaxf(occupancy[j], 0), 1.5f) * ONE) << j % 2 * 32;
   }
-}
+  __device__ __forceinline__ void flush(int* row, int width) {
+    FOR(k, LANES / 2) {
+#ifdef X_NOATOM
+      if (pairs[k] == 12345678)
+#endif
+      atomicAdd(reinterpret_cast<unsigned long long*>(row + count_column(first_sequence() + 2 * k, width)), pairs[k]);
+      pairs[k] = 0;
+    }
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
     den_backward(RowBlocks matrix, Graph graph, Workspace work, Minibatch batch, int t) {
-  const int states = graph.num_states;
+  const int states = graph.num_states, width = graph.width;
   const bool last = t + 1 == batch.num_frames;
-  const float* later = work.entered + (long long)((t + 1) % 2) * states * graph.width;
-  float product[ROWS][4], scale[4], next_scale[4], shift[4] = {}, sums[4] = {};
-  const int block = multiply(matrix, last ? nullptr : later, graph.width, product);
+  Lanes product[ROWS], scale, next_scale, shift = {}, sums = {};
+  const int block = multiply(matrix, last ? nullptr : work.entered + (long long)((t + 1) % 2) * states * width, width, product);
   inverse_totals(graph, work, t, scale), inverse_totals(graph, work, t + 1, next_scale);
   if (!last) load(at(work.leaked, graph, 0), shift);
-  FOR(j, 4) {
+  FOR(j, LANES) {
     const int n = first_sequence() + j;
     shift[j] = graph.leak * shift[j] + (n < batch.num_sequences && batch.lengths[n] == t + 1);
   }
-  int* counts = work.counts + (long long)t * graph.num_pdfs * graph.width;
-  if (block >= 0) FOR(r, ROWS) {
-    const int state = __ldg(matrix.rows + block * ROWS + r);
-    const int2 pdfs = __ldg(graph.pdfs + state);
-    const float4 weights = __ldg(graph.weights + state);
-    float looped[4] = {}, entry[4], loop[4], before[4], after[4];
-#ifdef X_RATIO
-    if (!last) {
-      load_constant(at(work.entered, graph, (t + 1) % 2, states, state), looped);
-      load_constant(at(work.emissions, graph, t + 1, graph.num_pdfs, pdfs.x), entry);
-      load_constant(at(work.emissions, graph, t + 1, graph.num_pdfs, pdfs.y), loop);
-      FOR(j, 4) looped[j] = __fdividef(looped[j], entry[j]) * loop[j] * weights.x;
-    }
+  const float *alphas = at(work.alphas, graph, t, states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
+  float *entered = at(work.entered, graph, t % 2, states), *looped = at(work.looped, graph, 0);
+  int* counts = work.counts + (long long)t * graph.num_pdfs * width;
+  Count loop_count;
+#ifdef X_SMEM
+  static_assert(LANES * THREADS <= STAGED_ENTRIES, "the products fit");
+  float* products = reinterpret_cast<float*>(scratch()) + LANES * (threadIdx.y * blockDim.x + threadIdx.x);
+  __syncthreads();
+  FOR(r, ROWS) store(products + r * LANES * THREADS, product[r]);
+#pragma unroll 1
+  for (int group = 0; block >= 0 && group < ROWS / BATCH; ++group) {
 #else
-    if (!last) load_constant(at(work.looped, graph, 0, states, state), looped);
+  if (block >= 0) FOR(group, ROWS / BATCH) {
 #endif
-    load_constant(at(work.emissions, graph, t, graph.num_pdfs, pdfs.x), entry);
-    load_constant(at(work.emissions, graph, t, graph.num_pdfs, pdfs.y), loop);
-    load_constant(at(work.alphas, graph, t, states, state), before);
-    load_constant(at(work.alphas, graph, t + 1, states, state), after);
-    FOR(j, 4) {
-      const float b = fminf(product[r][j] + looped[j] + shift[j], MAX_BETA) * next_scale[j];
-      entry[j] *= b, loop[j] *= weights.x * b;
-      sums[j] += entry[j] * weights.z + loop[j] * weights.y;
-      before[j] = (before[j] * scale[j] + graph.leak * weights.y) * loop[j];
-      after[j] = after[j] * b - before[j];
+    const int first = block * ROWS + BATCH * group;
+    Lanes stayed[BATCH] = {}, entry[BATCH], loop[BATCH], before[BATCH], after[BATCH];
+#ifdef X_RATIO
+    Lanes later_entry[BATCH], later_loop[BATCH];
+#endif
+    FOR(i, BATCH) {
+      const int row = __ldg(matrix.rows + first + i) * width;
+      const int2 pdfs = __ldg(matrix.pdfs + first + i);
+#ifdef X_RATIO
+      if (!last) load_constant(at(work.entered, graph, (t + 1) % 2, states) + row, stayed[i]);
+      load_constant(emissions + (!last * graph.num_pdfs + pdfs.x) * width, later_entry[i]);
+      load_constant(emissions + (!last * graph.num_pdfs + pdfs.y) * width, later_loop[i]);
+#else
+      if (!last) load_constant(looped + row, stayed[i]);
+#endif
+      load_constant(emissions + pdfs.x * width, entry[i]), load_constant(emissions + pdfs.y * width, loop[i]);
+      load_constant<true>(alphas + row, before[i]), load_constant<true>(alphas + states * width + row, after[i]);
     }
-    store(at(work.entered, graph, t % 2, states, state), entry);
-#ifndef X_RATIO
-    store(at(work.looped, graph, 0, states, state), loop);
+    FOR(i, BATCH) {
+      const int row = __ldg(matrix.rows + first + i) * width;
+      const int2 pdfs = __ldg(matrix.pdfs + first + i);
+      const float4 constants = __ldg(matrix.constants + first + i);
+#ifdef X_SMEM
+      Lanes left;
+      load(products + (BATCH * group + i) * LANES * THREADS, left);
+#else
+      const Lanes& left = product[BATCH * group + i];
 #endif
-    add_counts(counts + (long long)pdfs.x * graph.width, graph.width, after);
-    add_counts(counts + (long long)pdfs.y * graph.width, graph.width, before);
+      FOR(j, LANES) {
+#ifdef X_RATIO
+        stayed[i][j] = __fdividef(stayed[i][j], later_entry[i][j]) * later_loop[i][j] * constants.x;
+#endif
+        const float b = fminf(left[j] + stayed[i][j] + shift[j], MAX_BETA) * next_scale[j];
+        entry[i][j] *= b, loop[i][j] *= constants.x * b;
+        sums[j] += entry[i][j] * constants.z + loop[i][j] * constants.y;
+        before[i][j] = (before[i][j] * scale[j] + graph.leak * constants.y) * loop[i][j];
+        after[i][j] = after[i][j] * b - before[i][j];
+      }
+      store(entered + row, entry[i]);
+#ifndef X_RATIO
+      store(looped + row, loop[i]);
+#endif
+      Count entry_count;
+      entry_count.add(after[i]), entry_count.flush(counts + pdfs.x * width, width);
+      loop_count.add(before[i]);
+      if (BATCH * group + i + 1 == ROWS || __ldg(&matrix.pdfs[first + i + 1].y) != pdfs.y) loop_count.flush(counts + pdfs.y * width, width);
+    }
   }
   write_partial(graph, work, sums);
 }
@@ -214,9 +286,9 @@ extern "C" __global__ void den_add_up(const float* partial, int count, int width
 }
 
 // alphas[0] = initial. A thread owns an element.
-extern "C" __global__ void den_start(Graph graph, Workspace work) {
+extern "C" __global__ void den_start(RowBlocks matrix, Graph graph, Workspace work) {
   const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < (long long)graph.num_states * graph.width) work.alphas[i] = graph.weights[i / graph.width].y;
+  if (i < (long long)graph.num_states * graph.width) work.alphas[i] = matrix.constants[i / graph.width].y;
   if (i < graph.width) work.totals[i] = 1;
 }
 
