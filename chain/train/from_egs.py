@@ -68,9 +68,9 @@ def train_from_egs(run: Run, egs_dir: Path, data_dir: Path, lang: Lang) -> None:
     describe_model(run.directory, front_end, lang, egs.frame_subsampling_factor)
     write_lines(run.directory / "network.xconfig", [xconfig])
     write_object(run.directory / "0.trans_mdl", graphs.transition_model.write)
-    for path in (graphs.path("tree"), graphs.path("den_fst")):
-        with path.open("rb") as original, open_output(run.directory / path.name) as copy:
-            shutil.copyfileobj(original, copy)
+    write_object(run.directory / "tree", graphs.tree.write)
+    with graphs.path("den_fst").open("rb") as original, open_output(run.directory / "den.fst") as copy:
+        shutil.copyfileobj(original, copy)
     source = EgsMinibatches(egs, recipe.minibatch_size, opts.srand)
     run.train_model("training", run.directory, nnet, source, recipe)
 

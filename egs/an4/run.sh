@@ -9,22 +9,25 @@
 #   --stage N            start at: 0 download, 1 data and lang folders, 2 training, 3 graph, 4 dev set, 5 test set
 #   --use-gpu X          yes, no, optional (the default) or wait
 #   --srand N            seed of training
+#   --ranks N            train on N ranks, with mpirun
 #   --decode-test false  stop after the dev set, so that settings are chosen without the test set
 
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
-options="corpus url out stage use-gpu srand decode-test"
+options="corpus url out stage use-gpu srand ranks decode-test"
 corpus=
 url=https://github.com/cmusphinx/an4/archive/b567d13.tar.gz
 out=$here/work
 stage=0
 use_gpu=optional
 srand=0
+ranks=1
 decode_test=true
 . "$here/../utils/common.sh"
 parse_options "$@"
 [[ $decode_test =~ ^(true|false)$ ]] || fail "--decode-test $decode_test: expected true or false"
+[[ $ranks =~ ^[1-9][0-9]*$ ]] || fail "--ranks $ranks: expected a whole number above 0"
 . "$here/path.sh"
 
 data=$out/data
@@ -43,9 +46,9 @@ if begin_stage 1 "making the data and lang folders"; then
 fi
 
 if begin_stage 2 "training"; then
-  size=cpu
-  if [[ $use_gpu != no ]] && nvidia-smi -L &>/dev/null; then size=gpu; fi
-  chain-train --config="$here/conf/train_$size.conf" --use-gpu="$use_gpu" --srand="$srand" \
+  launch=(chain-train)
+  if ((ranks > 1)); then launch=(mpirun -n "$ranks" --bind-to none chain-train); fi
+  "${launch[@]}" --use-gpu="$use_gpu" --srand="$srand" \
     ${train_opts[@]+"${train_opts[@]}"} "$data/train" "$data/lang" "$exp"
 fi
 
