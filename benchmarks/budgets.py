@@ -1,6 +1,7 @@
 """What the step's speed must not cost: memory, accuracy, start-up time, or the rest of `chain-train`."""
 
 import subprocess
+import sys
 
 from benchmarks.case import Budget, Setup
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
@@ -20,6 +21,8 @@ def peak_gigabytes(setup: Setup) -> float:
 def gap_from_fp32(setup: Setup) -> float:
     """The largest over the first 200 steps, between the mean objectives of an interval."""
     exact = workload(NUM_SEQUENCES, setup).run_ours(200 // INTERVAL, INTERVAL, "--precision=fp32")
+    for name, run in (("bf16", our_run(NUM_SEQUENCES, setup)), ("fp32", exact)):
+        print(f"Objectives in {name}:", *run.objectives[: len(exact.objectives)], file=sys.stderr)
     return largest_gap(our_run(NUM_SEQUENCES, setup), exact)
 
 

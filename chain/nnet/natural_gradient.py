@@ -61,8 +61,13 @@ class NaturalGradient:
 
     def state(self) -> dict[str, Array]:
         """The device arrays that a checkpoint must hold."""
-        directions = {f"directions.{side.index}": side.directions for side in self.all_sides}
-        return {"shrinkage": self._weights, "spectra": self._spectra, **directions}
+        state = {"shrinkage": self._weights, "spectra": self._spectra}
+        for index, group in enumerate(self._parameters.groups):
+            state |= {
+                f"directions_in.{index}": group.directions_in,
+                f"directions_out.{index}": group.directions_out,
+            }
+        return {name: array for name, array in state.items() if array.size}
 
     def due(self, minibatch: int) -> frozenset[int]:
         """The sides that are refreshed on the `minibatch`-th pass, counted from 0."""

@@ -231,7 +231,8 @@ class Trainer:
         for name, array in (self._updater.state() | {"totals": self._totals}).items():
             if name not in state or (state[name].shape, state[name].dtype) != (array.shape, array.dtype):
                 raise DataError(f"the checkpoint's '{name}' does not fit this network; start in a new folder")
-            array[...] = self.device.array(state[name])
+            self.device.upload(array, state[name])
+        self.device.synchronize()
         self._minibatches, self._passes = state["position"].tolist()
         self._network.pack_weights()
         self._updater.pack_directions()
