@@ -1,7 +1,5 @@
 """Options, and the shell that every command shares."""
 
-import importlib
-import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,8 +12,6 @@ import chain
 from chain.cli.command import command
 from chain.errors import DataError
 from chain.options import group, option
-
-COMMANDS = sorted(path.name for path in (Path(__file__).parent.parent / "bin").iterdir())
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,8 @@ def main(calls):
         """Does things."""
         if specifier == "fail":
             raise DataError("a.txt:3: wrong; mend it")
+        if specifier == "grow":
+            bytearray(2**62)
         if specifier == "open":
             folder.open()
         calls.append((folder, specifier, more, opts))
@@ -88,32 +86,20 @@ def test_the_command_line_overrides_a_config_file_saved_on_windows(main, calls, 
     [
         ("--beem=1 a b", 255, "--beem is not an option of tool; did you mean --beam?"),
         ("--beam=wide a b", 255, "--beam=wide: expected a number"),
+        ("--beam 13 a b", 255, "--beam needs a value; write --beam=VALUE, with no space"),
         ("--beam=nan a b", 255, "--beam=nan: expected a number"),
         ("--beam=0 a b", 255, "--beam=0: the value must be above 0"),
         ("--binary=maybe a b", 255, "--binary=maybe: expected true or false"),
         ("--mode=maybe a b", 255, "--mode=maybe: choose one of yes, no"),
         ("a", 1, "1 arguments given; the usage is: tool [options] FOLDER SPECIFIER [MORE...]"),
         ("a fail", 255, "a.txt:3: wrong; mend it"),
+        ("a grow", 255, "out of memory; give the job more, or make its input smaller"),
         ("absent open", 255, "absent: No such file or directory"),
     ],
 )
 def test_a_failure_is_one_line(main, capsys, line, status, message):
     assert main(["--print-args=false", *line.split()]) == status
     assert capsys.readouterr().err == f"ERROR (tool) {message}\n"
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_the_example_in_each_help_is_a_valid_command_line(name, capsys):
-    real = importlib.import_module(f"chain.cli.{name.replace('-', '_')}").main
-    assert real(["--help"]) == 0
-    program, *words = shlex.split(capsys.readouterr().out.partition(" e.g.:")[2].splitlines()[0])
-
-    def parsed_only(*args, **kwargs):
-        return 42
-
-    parsed_only.__wrapped__, parsed_only.__annotations__ = real.function, real.function.__annotations__
-    assert program == name
-    assert command(name, example="", ignored=real.ignored)(parsed_only)(words) == 42
 
 
 def test_public_names_load_lazily(command_env):

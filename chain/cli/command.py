@@ -89,6 +89,9 @@ class Command:
         except (ChainError, OSError) as error:
             logger.error("%s", _one_line(error))
             return EXIT_FAILURE
+        except MemoryError:
+            logger.error("out of memory; give the job more, or make its input smaller")
+            return EXIT_FAILURE
         except KeyboardInterrupt:
             logger.error("interrupted")
             return EXIT_INTERRUPTED

@@ -15,6 +15,7 @@ MAX_SAMPLES = 1 << 31  # 37 hours at 16 kHz
 MIN_RATE, MAX_RATE = 1000, 768_000
 _INT16_SCALE = 32768
 _MAX_OVERLOAD = 10  # floats beyond this are on another scale, not merely loud
+_MAX_SAMPLE = 1e6  # in a float file; the power spectrum stays well within float32
 _BLOCK = 1 << 20
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write WAV to a pipe put a size above this in the header.
 _SHORT_DATA_CHUNK = re.compile(r"^data : (\d+) \(should be \d+\)", re.MULTILINE)
@@ -52,6 +53,16 @@ class Audio:
         return self.samples[round(start * self.rate) : None if end is None else round(end * self.rate)]
 
 
+class _Content(io.BytesIO):
+    """A damaged header makes libsndfile seek before the start, in a callback that must not raise."""
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        try:
+            return super().seek(offset, whence)
+        except (ValueError, OverflowError):
+            return super().seek(0, io.SEEK_END)
+
+
 def read_audio(name: Name) -> Audio:
     location = locate(name)
     in_archive = location is not None and location[1] > 0
@@ -59,7 +70,7 @@ def read_audio(name: Name) -> Audio:
         content = file.read(8)  # RIFF and the size of the rest
         content += file.read(int.from_bytes(content[4:], "little") if in_archive else -1)
     try:
-        with soundfile.SoundFile(io.BytesIO(content)) as sound:
+        with soundfile.SoundFile(_Content(content)) as sound:
             return _decode(sound, name)
     except soundfile.LibsndfileError as error:
         raise FormatError(f"{name}: not readable as audio: {error.error_string.rstrip('.')}") from None
@@ -75,12 +86,12 @@ def _decode(sound: soundfile.SoundFile, name: Name) -> Audio:
         raise FormatError(f"{name}: its header gives a sample rate of {sound.samplerate} Hz")
     blocks = [np.zeros(0, np.float32)]
     while len(block := sound.read(_BLOCK // sound.channels, dtype="float32", always_2d=True)):
+        if not np.abs(block[:, 0]).max() <= _MAX_SAMPLE:
+            raise DataError(f"{name}: some samples are NaN or infinite, or far beyond full scale")
         blocks.append(block[:, 0] * np.float32(_INT16_SCALE))
         if sound.tell() > MAX_SAMPLES:
             raise DataError(f"{name}: more than {MAX_SAMPLES} samples; split the recording")
     samples = np.concatenate(blocks)
-    if not np.isfinite(samples).all():
-        raise DataError(f"{name}: some samples are NaN or infinite")
     promised = _SHORT_DATA_CHUNK.search(sound.extra_info)
     is_cut_off = promised is not None and int(promised[1]) < _UNKNOWN_SIZE
     return Audio(samples, sound.samplerate, sound.channels, is_cut_off)

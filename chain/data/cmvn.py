@@ -17,6 +17,7 @@ from chain.io.stream import read_object
 from chain.options import option
 
 _VARIANCE_FLOOR = 1e-20
+_MAX_MEAN = 1e10  # of features, or of their squares
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class OnlineCmvnOptions(CmvnOptions):
 
 def read_cmvn_stats(path: Path) -> np.ndarray:
     stats = read_object(path, lambda reader: reader.matrix(np.float64))
-    if len(stats) != 2 or stats.shape[1] < 2 or not np.isfinite(stats).all() or stats[0, -1] <= 0:
+    if len(stats) != 2 or stats.shape[1] < 2 or not 1e-10 < stats[0, -1] < 1e20:
         raise FormatError(f"{path}: expected CMVN statistics: two rows, the first ending in a positive count")
+    if not (np.abs(stats) <= _MAX_MEAN * stats[0, -1]).all():
+        raise FormatError(f"{path}: has sums that are NaN or far too large for their count; compute it again")
     return stats
 
 

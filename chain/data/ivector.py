@@ -15,6 +15,7 @@ those that Vosk uses, and each utterance starts from the prior, as a new Vosk re
 
 import functools
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +85,12 @@ class IvectorExtractor:
 
     def extract(self, features: np.ndarray) -> np.ndarray:
         """float32 (ceil(frames / PERIOD), dim) from raw features; row i uses frames 0 to i * PERIOD."""
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+            if np.isfinite(ivectors := self._extract(features)).all():
+                return ivectors
+        raise DataError(f"{self.folder}: gives i-vectors that are not finite; copy the extractor again")
+
+    def _extract(self, features: np.ndarray) -> np.ndarray:
         count = -(-len(features) // PERIOD)
         ivectors = np.empty((count, self.dim), np.float32)
         if not count:

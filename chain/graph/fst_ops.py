@@ -15,6 +15,7 @@ from chain.errors import DataError
 from chain.io.fst import Fst, read_fst, write_fst
 
 DELTA = 1 / 1024  # OpenFst's default tolerance for equal weights
+MAX_COST = 1e5  # Beyond this, float32 sums lose that tolerance, and OpenFst's algorithms may never end.
 
 
 def compose(left: Fst, right: Fst) -> Fst:
@@ -39,11 +40,14 @@ def compose_context(
     return _from_library(result), labels
 
 
-def determinize(fst: Fst, *, max_states: int = -1) -> Fst:
-    """Remove input epsilons and determinize. Paths that merge add their probabilities."""
+def determinize(fst: Fst) -> Fst:
+    """Remove input epsilons and determinize. Paths that merge add their probabilities.
+
+    A graph that has no deterministic form shows as growth without end.
+    """
     result = _to_library(fst)
     try:
-        kaldifst.determinize_star(result, max_states=max_states, use_log=True)
+        kaldifst.determinize_star(result, max_states=4 * fst.num_states + 5000, use_log=True)
     except RuntimeError:
         raise DataError(
             "the graph cannot be determinized; remove the grammar's epsilon loops and ambiguous cycles, "
@@ -118,8 +122,9 @@ def push_special(fst: Fst, delta: float = DELTA, max_iterations: int = 200) -> F
     and stops when the log sums are within `delta` of one another.
     """
     sources, targets = fst.sources.astype(np.intp), fst.arcs["nextstate"].astype(np.intp)
-    probability = np.exp(-fst.arcs["weight"].astype(np.float64))
-    final_probability = np.exp(-fst.final.astype(np.float64))
+    probability, final_probability = (  # any v keeps the paths' weights, so extremes may be cut off
+        np.exp(-np.maximum(costs, -100, dtype=np.float64)) for costs in (fst.arcs["weight"], fst.final)
+    )
     v = np.ones(fst.num_states)
     for _ in range(max_iterations):
         product = np.bincount(sources, probability * v[targets], fst.num_states)
@@ -160,6 +165,11 @@ def remove_local_epsilons(fst: Fst) -> Fst:
 
 
 def _to_library(fst: Fst) -> kaldifst.StdVectorFst:
+    for costs in (fst.arcs["weight"], fst.final):
+        if (extreme := costs[~(np.abs(costs) <= MAX_COST) & (costs != np.inf)]).size:
+            raise DataError(
+                f"has a cost of {extreme[0]:g}, and the limit is {MAX_COST:g}; correct its weights"
+            )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "in.fst")
         write_fst(path, fst, "const")

@@ -103,6 +103,8 @@ class Lang:
                 raise FormatError(f"{path}:{number}: has a phone that is not in phones.txt")
             if row[0] != 0 and row[2:]:
                 variants.setdefault(row[0], []).append(row[2:])
+        if self.oov is not None and self.oov not in variants:
+            raise FormatError(f"{path}: lacks the word of oov.txt; make the folder with chain-prepare-lang")
         return {word: self._with_costs(word, sorted(phones)) for word, phones in variants.items()}
 
     @cached_property

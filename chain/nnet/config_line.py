@@ -40,9 +40,9 @@ def integer(text: str) -> int:
 
 
 def positive(text: str) -> int:
-    """a positive integer"""
+    """a positive integer, at most 262144"""
     value = integer(text)
-    if value <= 0:
+    if not 0 < value <= 2**18:
         raise ValueError(text)
     return value
 

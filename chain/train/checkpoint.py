@@ -6,6 +6,7 @@ The file is a NumPy archive. Each checkpoint replaces the last in one rename, so
 import signal
 import threading
 import zipfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,9 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         try:
-            with np.load(path) as archive:
+            with np.lib.npyio.NpzFile(path) as archive:
+                if archive.zip.testzip():  # before any array's size is believed
+                    raise ValueError("a checksum differs")
                 return cls(
                     int(archive["step"]),
                     float(archive["seconds"]),
@@ -51,7 +54,9 @@ class Checkpoint:
                     archive["round_start"],
                     archive["weight_sum"],
                 )
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        except PermissionError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError):
             raise FormatError(f"{path}: is damaged; remove it to train this stage from its start") from None
 
 

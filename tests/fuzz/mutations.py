@@ -3,8 +3,8 @@
 import re
 import struct
 
-INTEGERS = [0, 1, 2, 3, -1, -2, 127, 255, 256, 65535, 10**6, 2**24, 2**28, 2**30, 2**31 - 1, -(2**31)]
-FLOATS = [float("nan"), float("inf"), -float("inf"), 3e38, -1.0]
+INTEGERS = [*range(-2, 8), 127, 255, 256, 65535, 2**18, 10**6, 2**24, 2**28, 2**30, 2**31 - 1, -(2**31)]
+FLOATS = [float("nan"), float("inf"), -float("inf"), 3e38, -1.0, 1e-40, 900.0, -900.0, 9e4]
 PACKED = [struct.pack("<i", value) for value in INTEGERS] + [struct.pack("<f", value) for value in FLOATS]
 SPELLED = [str(value).encode() for value in (*INTEGERS, *FLOATS, 2**63, 1e300, 0.5, "", "9" * 5000, "\u0663")]
 INSERTS = [

@@ -59,9 +59,12 @@ output-layer name=output include-log-softmax=false dim=7
 
 
 class Target(NamedTuple):
-    """names_files: the text may name other files, so a mutation with `|` in it would run a shell."""
+    """seeds: the content of valid files, or valid files to mutate where they lie.
 
-    seeds: list[bytes]
+    names_files: the text may name other files, so a mutation with `|` in it would run a shell.
+    """
+
+    seeds: list[bytes] | list[Path]
     use: Callable[[Path], object]
     names_files: bool = False
 
@@ -131,10 +134,10 @@ def network_text(parse, *texts):
     )
 
 
-def make_targets(folder):
-    """Name -> target. Scripts refer to a file written to `folder`, the working directory."""
+def make_targets():
+    """Name -> target. Scripts refer to a file written to the working directory."""
     matrix = np.arange(27, dtype=np.float32).reshape(9, 3) / 4
-    (folder / "m.ark").write_bytes(archive(holders.MATRIX, [matrix]))
+    Path("m.ark").write_bytes(archive(holders.MATRIX, [matrix]))
     matrices = [matrix[:2], *(CompressedMatrix.compress(matrix, method) for method in (2, 3, 5))]
     fst = Fst.from_arcs(
         [0, 0, 1, 2], [1, 2, 1, 0], [1, 2, 0, 3], [1, 2, 0, 3], [0.5, 0, 1, 2], [np.inf, 0, 1.5]

@@ -1,0 +1,85 @@
+"""Damage that passes a parser's syntax, and that would overflow, hang or exhaust memory later."""
+
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+from chain.data.audio import read_audio
+from chain.data.cmvn import read_cmvn_stats
+from chain.data.ivector import IvectorExtractor
+from chain.errors import ChainError
+from chain.graph import fst_ops
+from chain.graph.lang import Lang
+from chain.io.fst import Fst
+from chain.io.stream import write_object
+from chain.nnet.config import nnet_from_config
+from chain.train.checkpoint import Checkpoint
+from support.audio import sound
+from support.ivectors import write_random_extractor
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning")
+
+
+def two_arcs(first, second):
+    return Fst.from_arcs([0, 1], [1, 2], [1, 2], [1, 2], [first, second], [np.inf, np.inf, 0])
+
+
+def test_a_huge_dimension():
+    with pytest.raises(ChainError, match="config:1: dim=2147483647 should be .* at most"):
+        nnet_from_config("component name=a type=BatchNormComponent dim=2147483647")
+
+
+def test_a_huge_cost():
+    with pytest.raises(ChainError, match=r"has a cost of 2e\+38"):
+        fst_ops.determinize(two_arcs(1, 2e38))
+
+
+def test_pushing_keeps_a_path_whose_probability_overflows():
+    pushed = fst_ops.push_special(two_arcs(-900, 3))
+    assert pushed.arcs["weight"].sum() + pushed.final[2] == pytest.approx(-897)
+
+
+def test_an_unknown_word_with_no_pronunciation(tiny_corpus, tmp_path):
+    lang = Lang.read(shutil.copytree(tiny_corpus.lang, tmp_path / "lang"))
+    path = lang.directory / "phones/align_lexicon.int"
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(line for line in lines if int(line.split()[0]) != lang.oov))
+    with pytest.raises(ChainError, match=r"align_lexicon\.int: lacks the word of oov\.txt"):
+        lang.word_ids(["unheard"])
+
+
+def test_huge_samples(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.float32([0, 3e38]), 8000, subtype="FLOAT")
+    with pytest.raises(ChainError, match="far beyond full scale"):
+        read_audio(tmp_path / "a.wav")
+
+
+def test_a_header_of_negative_size(tmp_path):
+    soundfile.write(path := tmp_path / "a.sph", sound(0.01), 16000, format="NIST")
+    path.write_bytes(path.read_bytes().replace(b"1024", b"  -1", 1))
+    with pytest.raises(ChainError, match="not readable as audio"):
+        read_audio(path)
+
+
+@pytest.mark.parametrize("first_row", [[1e300, 1], [1, 1e-310]])
+def test_a_huge_mean(tmp_path, first_row):
+    write_object(tmp_path / "stats", lambda writer: writer.matrix(np.array([first_row, [1, 0]]), np.float64))
+    with pytest.raises(ChainError, match="count"):
+        read_cmvn_stats(tmp_path / "stats")
+
+
+def test_an_extractor_that_overflows(tmp_path):
+    write_random_extractor(tmp_path, 3, 2)
+    write_object(tmp_path / "final.mat", lambda writer: writer.matrix(3e38 * np.eye(3)))
+    with pytest.raises(ChainError, match="gives i-vectors that are not finite"):
+        IvectorExtractor(tmp_path).extract(np.full((4, 3), 9, np.float32))
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"PK\1\2-\3-", b"PK\1\2-\3\xfe"), (b"(9999,), }     ", b"(99999999999,)}")])
+def test_a_checkpoint_with_another_version_or_size(tmp_path, old, new):
+    Checkpoint(round_start=np.zeros(9999)).save(path := tmp_path / "checkpoint.npz")
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ChainError, match="is damaged"):
+        Checkpoint.load(path)
