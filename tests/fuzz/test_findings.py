@@ -19,7 +19,9 @@ from chain.train.checkpoint import Checkpoint
 from support.audio import sound
 from support.ivectors import write_random_extractor
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning"
+)
 
 
 def two_arcs(first, second):
@@ -77,7 +79,9 @@ def test_an_extractor_that_overflows(tmp_path):
         IvectorExtractor(tmp_path).extract(np.full((4, 3), 9, np.float32))
 
 
-@pytest.mark.parametrize(("old", "new"), [(b"PK\1\2-\3-", b"PK\1\2-\3\xfe"), (b"(9999,), }     ", b"(99999999999,)}")])
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"PK\1\2-\3-", b"PK\1\2-\3\xfe"), (b"(9999,), }     ", b"(99999999999,)}")]
+)
 def test_a_checkpoint_with_another_version_or_size(tmp_path, old, new):
     Checkpoint(round_start=np.zeros(9999)).save(path := tmp_path / "checkpoint.npz")
     path.write_bytes(path.read_bytes().replace(old, new))

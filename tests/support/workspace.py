@@ -65,7 +65,9 @@ def _write(name, holder, items):
 
 def _add_kaldi_files(experiment, lang):
     """What a Kaldi recipe would have at hand."""
-    _run(f"chain-compute-feats data/train {Path.cwd()}/features\nchain-align exp/chain data/lang features ali")
+    _run(
+        f"chain-compute-feats data/train {Path.cwd()}/features\nchain-align exp/chain data/lang features ali"
+    )
     shutil.copy("features/feats.scp", ".")
     for name in ("tree", "0.trans_mdl", "final.mdl", "phone_lm.fst", "den.fst", "normalization.fst"):
         shutil.copy(experiment.directory / name, name)
