@@ -29,9 +29,10 @@ from chain.io.table import TableWriter
 from chain.objective import reference
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import DenominatorComputation
+from chain.objective.eager import compute_chain_objf_and_deriv
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.numerator_split import sequence_graphs
-from chain.objective.objective import ChainObjective, compute_chain_objf_and_deriv
+from chain.objective.objective import ChainObjective
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import CPU, Array, Device, as_array
 from cudamatrix.matrix import CuMatrix
@@ -83,6 +84,8 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
     numerator = sequence_graphs(supervision)[CHECKED_SEQUENCE]
     expected = reference.objective(OPTS, graph.fst, numerator, scores[CHECKED_SEQUENCE::count]).deriv
 
+    expected = -expected if how == "torch" else expected
+
     makers = {"call": _call, "prepared": _prepared, "torch": _torch_loss}
     result = _time(device, lambda: makers[how](graph, supervision, device, device.array(scores)), expected)
     return replace(
@@ -123,12 +126,12 @@ def _torch_loss(graph: DenominatorGraph, supervision: Supervision, device: Devic
     scores = (
         torch.from_dlpack(output).unflatten(0, (-1, supervision.num_sequences)).transpose(0, 1).contiguous()
     )
-    criterion, minus_one = ChainLoss(graph, replace(OPTS, xent_regularize=0.1)), scores.new_tensor(-1.0)
+    criterion = ChainLoss(graph, replace(OPTS, xent_regularize=0.1))
     xent = scores.log_softmax(2).requires_grad_()
 
     def work() -> Array:
         loss = criterion(scores.requires_grad_(), supervision, xent, reduction="sum")
-        return torch.autograd.grad(loss, (scores, xent), minus_one)[0][CHECKED_SEQUENCE]
+        return torch.autograd.grad(loss, (scores, xent))[0][CHECKED_SEQUENCE]
 
     return work
 

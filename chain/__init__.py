@@ -16,7 +16,7 @@ _HOMES = {
     "Recognizer": "chain.decode.recognizer",
     "Supervision": "chain.graph.supervision",
     "SupervisionCompiler": "chain.graph.supervision_compiler",
-    "compute_chain_objf_and_deriv": "chain.objective.objective",
+    "compute_chain_objf_and_deriv": "chain.objective.eager",
     "read_chain_examples": "chain.data.example",
 }
 __all__ = [*_HOMES, "train"]

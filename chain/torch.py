@@ -26,8 +26,7 @@ from chain.graph.supervision import Supervision
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io.fst import Fst, read_fst
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.numerator_batch import NumeratorBatch
-from chain.objective.objective import ChainObjective
+from chain.objective.eager import Scored, Target, rescale, score
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, Shape
 from cudamatrix.errors import DeviceError, ShapeError
@@ -36,7 +35,6 @@ from cudamatrix.matrix import CuMatrix
 __all__ = ["ChainDataset", "ChainLoss"]
 
 _NO_PATH = Fst.from_arcs([], [], [], [], [], [])
-_TYPES = {np.float32: torch.float32, np.float64: torch.float64, np.int32: torch.int32}
 
 
 class _Batch(NamedTuple):
@@ -175,65 +173,72 @@ class ChainLoss(torch.nn.Module):
                 raise DeviceError(
                     f"xent_output is on {tensor.device}, but output on {output.device}; move it"
                 )
-        batch = NumeratorBatch.from_supervision(supervision)
-        self.graph.check(batch)
         batch_major = not output.transpose(0, 1).is_contiguous()
         scores = _dense(output, frames, batch_major)
         xent = None if xent_output is None else _dense(xent_output, frames, batch_major)
-        wanted = (torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent))
-        objective, self.totals = _Objective.apply(scores, xent, self, batch, batch_major, *wanted)
-        weight = self.totals[2]
-        return (-objective / weight.where(weight != 0, 1) if reduction == "mean" else -objective).float()
+        wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent)]
+        expected = (supervision.weight * int(supervision.lengths.sum()) or 1) if reduction == "mean" else 1
+        call = _Call(self.opts, self.graph, supervision, batch_major, -1 / expected, wanted)
+        loss, self.totals = _Objective.apply(scores, xent, call)
+        if reduction == "mean":  # dropped sequences make the weight less than was expected
+            weight = self.totals[2]
+            loss = loss * (expected / weight.where(weight != 0, 1))
+        return loss.float()
+
+
+class _Call(NamedTuple):
+    """The derivatives are written times `factor`, so that as a rule the backward pass need not touch them."""
+
+    opts: ChainTrainingOptions
+    graph: DenominatorGraph
+    supervision: Supervision
+    batch_major: bool
+    factor: float
+    wanted: list[bool]  # the derivatives by the output and by the xent output
+
+    def run(self, output: torch.Tensor) -> tuple[Scored, list[torch.Tensor | None]]:
+        derivs = [torch.empty_like(output) if want else None for want in self.wanted]
+        factors = self.factor, self.factor * self.opts.xent_regularize
+        targets = (Target(d if d is None else _matrix(d), f) for d, f in zip(derivs, factors, strict=True))
+        scored = score(
+            self.opts, self.graph, self.supervision, _matrix(output), *targets, batch_major=self.batch_major
+        )
+        return scored, derivs
 
 
 class _Objective(torch.autograd.Function):
-    """(objf + l2_term + xent_regularize * xent_objf, totals). It saves the `wanted` derivatives."""
+    """(factor * (objf + l2_term + xent_regularize * xent_objf), totals), in float64."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        output: torch.Tensor,
-        xent_output: torch.Tensor | None,
-        loss: ChainLoss,
-        batch: NumeratorBatch,
-        batch_major: bool,
-        *wanted: bool,
+        ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None, call: _Call
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        def matrix(tensor: torch.Tensor) -> CuMatrix:
-            return CuMatrix(_view(tensor, (batch.num_sequences * batch.num_frames, tensor.shape[2])))
-
-        def allocate(shape: Shape, dtype: type) -> Array:
-            return _view(output.new_empty(shape, dtype=_TYPES[dtype]), shape, dtype)
-
-        derivs = [torch.empty_like(output) if want else None for want in wanted]
-        data = torch.from_numpy(batch.data)
-        if output.is_cuda:
-            data = data.pin_memory().to(output.device, non_blocking=True)
-        with _current_stream(output.device):
-            scores, sizes = matrix(output), (batch.num_sequences, batch.num_frames, batch.capacity)
-            objective = ChainObjective(
-                loss.opts, loss.graph, scores.device, *sizes, allocate, batch_major=batch_major
-            )
-            results = (None if tensor is None else matrix(tensor) for tensor in derivs)
-            objective.run(_view(data, len(data), np.int32), scores, *results)
-            totals = torch.from_dlpack(objective.totals)
-            total, ctx.xent_regularize = totals[0] + totals[1], loss.opts.xent_regularize
+        with _on_torchs_stream(output.device):
+            scored, ctx.derivs = call.run(output)
+            totals = torch.from_dlpack(scored.totals)
+            total = totals[0] + totals[1]
             if xent_output is not None:
-                objfs = totals.new_empty(batch.num_sequences)
-                objective.score_xent(matrix(xent_output), _view(objfs, len(objfs), np.float64))
-                total.add_(objfs.sum(), alpha=ctx.xent_regularize)
-        ctx.save_for_backward(*derivs)
+                objfs = totals.new_empty(len(output))
+                scored.numerator.dot(
+                    scored.scales, _matrix(xent_output), _view(objfs, len(objfs), np.float64)
+                )
+                total.add_(objfs.sum(), alpha=call.opts.xent_regularize)
+        ctx.call = call
+        ctx.save_for_backward(output)
         ctx.mark_non_differentiable(totals)
         ctx.set_materialize_grads(False)
-        return total, totals
+        return total * call.factor, totals
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
-        (deriv, posteriors), scale = ctx.saved_tensors, gradient.float()
-        by_output = None if deriv is None else deriv * scale
-        by_xent = None if posteriors is None else posteriors * (scale * ctx.xent_regularize)
-        return by_output, by_xent, *[None] * 5
+        """It gives the derivatives away, so a second pass over a retained graph computes them again."""
+        with _on_torchs_stream(gradient.device):
+            derivs, ctx.derivs = ctx.derivs or ctx.call.run(*ctx.saved_tensors)[1], None
+            for deriv in derivs:
+                if deriv is not None:
+                    rescale(_view(deriv, deriv.numel()), _view(gradient, 1, np.float64))
+        return *derivs, None
 
 
 def _dense(tensor: torch.Tensor, frames: int, batch_major: bool) -> torch.Tensor:
@@ -242,19 +247,30 @@ def _dense(tensor: torch.Tensor, frames: int, batch_major: bool) -> torch.Tensor
     return tensor.contiguous() if batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
+def _matrix(tensor: torch.Tensor) -> CuMatrix:
+    return CuMatrix(_view(tensor, (tensor.shape[0] * tensor.shape[1], tensor.shape[2])))
+
+
 def _view(tensor: torch.Tensor, shape: Shape, dtype: type = np.float32) -> Array:
     """A dense tensor's memory, in the order in which it lies. DLPack would negotiate streams each time."""
     if not tensor.is_cuda:
         return tensor.detach().as_strided([tensor.numel()], [1]).numpy().reshape(shape)
     import cupy
 
-    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+    return cupy.ndarray(shape, dtype, _pointer(tensor))
+
+
+def _pointer(tensor: torch.Tensor) -> Any:
+    from cupy import cuda
+
+    return cuda.MemoryPointer(
+        cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device()), 0
+    )
 
 
 @contextmanager
-def _current_stream(device: torch.device) -> Iterator[None]:
-    """Makes CuPy's device and stream torch's."""
+def _on_torchs_stream(device: torch.device) -> Iterator[None]:
+    """Makes CuPy's device, stream and allocator torch's."""
     if device.type == "cpu":
         yield
         return
@@ -268,7 +284,11 @@ def _current_stream(device: torch.device) -> Iterator[None]:
         raise DeviceError(
             "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
         ) from None
-    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(_Stream(device)):
+    with (
+        cupy.cuda.Device(device.index),
+        cupy.cuda.Stream.from_external(_Stream(device)),
+        cupy.cuda.using_allocator(lambda size: _pointer(torch.empty(size, dtype=torch.uint8, device=device))),
+    ):
         yield
 
 

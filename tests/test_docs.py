@@ -31,8 +31,8 @@ BLOCK = re.compile(
 OPTION = re.compile(r"(?<![\w#-])--([a-z](?:[\w.*-]*[\w*])?)")
 NETWORK_SIZES = {"dim", "bottleneck_dim", "layers", "leaves"}
 OPTIONS_OF_OTHER_PROGRAMS = {
-    "Kaldi's": """acoustic-scale lwf-scale lwf-den-scale max-count norm-vars online-cmvn-iextractor self-loop-scale
-        trainer.* optimization.*""",
+    "Kaldi's": """acoustic-scale lwf-scale lwf-den-scale max-count norm-vars online-cmvn-iextractor
+        self-loop-scale trainer.* optimization.*""",
     "pytest's, Slurm's and torchrun's": "nodes ntasks-per-node gpus-per-node cpus-per-task",
 }
 

@@ -136,6 +136,18 @@ def test_a_padded_batch_equals_its_sequences_alone(where):
     assert loss.item() == pytest.approx(total, rel=1e-6)
 
 
+def test_the_mean_is_over_the_frames_kept_and_a_retained_graph_gives_the_same_again(where):
+    broken = OUTPUT.copy()
+    broken[2, 1, 5] = np.nan
+    criterion, output, summed = ChainLoss(GRAPH, OPTS), leaf(broken, where), leaf(broken, where)
+    criterion(summed, SUPERVISION, summed, reduction="sum").backward()
+    loss = 3 * criterion(output, SUPERVISION, output)
+    for passes in (1, 2):
+        loss.backward(retain_graph=True)
+        assert_allclose(gradient(output), passes * 3 / (0.5 * 13) * gradient(summed), atol=1e-6)
+    assert gradient(output).any()
+
+
 def test_a_batch_with_every_sequence_dropped_has_zero_loss(where):
     supervision = Supervision.per_sequence([random_numerator(RNG, 60, PDFS)] * 3, LENGTHS, PDFS)
     criterion, output = ChainLoss(GRAPH, OPTS), leaf(OUTPUT, where)

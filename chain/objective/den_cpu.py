@@ -96,7 +96,7 @@ class CpuDenominator:
         self.log_probs[~np.isfinite(self.squares)] = np.nan
 
     def backward(self, output: CuMatrix, lengths: np.ndarray, target: Derivative) -> None:
-        count, accumulate = len(lengths), target.numerator is None
+        count, accumulate = len(lengths), target.accumulate
         lengths = np.where(np.isfinite(self.log_probs) & (target.scales != 0), lengths, 0)
         row_weights = (
             np.ones(output.num_rows, np.float32) if target.row_weights is None else target.row_weights
@@ -128,9 +128,8 @@ class CpuDenominator:
 
         parallel_for(self._groups, run)
         if target.numerator is not None:
-            target.numerator.add_occupancy(target.scales, row_weights, target.deriv)
-            if target.posteriors is not None:
-                target.numerator.write_posteriors(target.scales, target.posteriors)
+            target.numerator.add_occupancy(1.0, target.scales, target.row_weights, target.deriv)
+        target.write_posteriors()
 
 
 def _padded(lengths: np.ndarray) -> np.ndarray:

@@ -35,8 +35,6 @@ from cudamatrix.matrix import CuMatrix
 STATIC_SHARED_BYTES = 2048
 L1_BYTES = 32 * 1024  # arcs kept in shared memory leave this much to the cache, which loads in flight need
 PADDING = 128
-EXTRA = {}
-TUNE = {}
 
 
 class Shape(NamedTuple):
@@ -65,11 +63,12 @@ def choose_shape(graph: DenominatorGraph, device: Device, num_sequences: int) ->
     """Two sequences a block if one would need more blocks than multiprocessors. None if nothing fits."""
     states, pdfs = (ceil_div(size, PADDING) * PADDING for size in (graph.factored.num_states, graph.num_pdfs))
     work = max(states, pdfs, len(graph.factored.weight) // 4)
-    threads = 1024 if work > 2048 else 512 if work > 512 else 128
+    # Half the threads have twice the registers, and can keep twice as many arcs in flight.
+    threads, depth = (1024, 2) if max(states, pdfs) > 8192 else (512, 4) if work > 512 else (128, 2)
     if states >= NONE or not graph.layout(_weights_fit):
         return None
     for sequences in (2, 1) if 2 * num_sequences > device.num_multiprocessors else (1,):
-        shape = Shape(sequences, threads, 2, states, pdfs)._replace(**TUNE)
+        shape = Shape(sequences, threads, depth, states, pdfs)
         if shape.shared_bytes + STATIC_SHARED_BYTES <= device.shared_memory_per_block:
             return shape
     return None
@@ -114,7 +113,7 @@ class SharedDenominator:
         kernel(self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes)
 
     def _kernel(self, name: str, deriv: str = "float") -> Kernel:
-        return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **self._defines, **EXTRA)
+        return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **self._defines)
 
 
 def _weights_fit(graph: FactoredGraph) -> bool:
@@ -146,7 +145,7 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
 
 def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:
     graph, paired = _arrange(graph, shape)
-    room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes if "X_RESIDENT" in EXTRA else -1
+    room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
     matrices, arrays, resident_bytes = [], [], 0
     for pairs in paired:
         stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences)

@@ -97,8 +97,7 @@ class TiledDenominator:
             step(t, 0)
         if target.numerator is not None:
             _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
-            if target.posteriors is not None:
-                target.numerator.write_posteriors(target.scales, target.posteriors)
+        target.write_posteriors()
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
         kernel(*self._transposition, *self._common, batch, self.log_probs, target.struct())
 

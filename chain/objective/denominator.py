@@ -83,7 +83,7 @@ class DenominatorComputation:
             self.forward()
         with common_device(deriv, self._output).selected():
             scales = self._device.xp.full(len(self._lengths), -weight, np.float32)
-            self._pass.backward(self._output, self._lengths, Derivative(deriv, scales))
+            self._pass.backward(self._output, self._lengths, Derivative(deriv, scales, accumulate=True))
 
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:

@@ -23,7 +23,6 @@ from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
 
 KERNELS = Path(__file__).parent / "kernels"
-THREADS = 0
 ONE = 2.0**30
 NEGLIGIBLE = -25.0  # the log of a ratio that changes neither a sum in float32 nor an occupancy
 
@@ -35,9 +34,7 @@ class NumeratorComputation:
         self, device: Device, shape: BatchShape, capacity: Capacity, allocate: Callable[..., Any]
     ) -> None:
         self._device, self._shape = device, shape
-        self._threads = THREADS or (
-            1024 if capacity.cells > 256 * shape.num_sequences * shape.num_frames else 512
-        )
+        self._threads = 1024 if capacity.cells > 256 * shape.num_sequences * shape.num_frames else 512
         self.log_probs = allocate(shape.num_sequences, np.float64)
         self.occupancy = allocate(capacity.cells, np.int32)
         if device.is_gpu:
@@ -78,7 +75,7 @@ class NumeratorComputation:
             )
         else:
             posteriors.set_zero()
-            self.add_occupancy(scales, np.ones((self._shape.num_frames, len(scales))), posteriors)
+            self.add_occupancy(1.0, scales, None, posteriors)
 
     def dot(self, scales: Array, matrix: CuMatrix, sums: Array) -> None:
         """sums[n] = scales[n] * (occupancy . matrix). Elements with no occupancy are ignored, even NaN."""
@@ -94,12 +91,24 @@ class NumeratorComputation:
             values = self._shape.frames(matrix, sequence)[frames, pdfs[places]]
             sums[sequence] = scales[sequence] * (occupancy[frames, places] / ONE @ values)
 
-    def add_occupancy(self, scales: np.ndarray, row_weights: np.ndarray, matrix: CuMatrix) -> None:
-        """matrix += row_weights[t, n] * scales[n] * occupancy, on the CPU."""
-        for sequence in np.flatnonzero(scales).tolist():
+    def add_occupancy(
+        self, factor: float, scales: Array, row_weights: Array | None, matrix: CuMatrix
+    ) -> None:
+        """matrix += factor * row_weights[t * N + n] * scales[n] * occupancy; a scale of 0 clears the rows."""
+        if self._device.is_gpu:
+            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_add")
+            terms = self.occupancy, float(factor), scales, row_weights
+            kernel(matrix.num_rows, 64, self._batch, self.data, *terms, matrix, matrix.stride)
+            return
+        weights = np.ones(matrix.num_rows) if row_weights is None else row_weights
+        for sequence, scale in enumerate(scales.tolist()):
             pdfs, occupancy = self._sequence(sequence)
-            factors = row_weights[: len(occupancy), sequence, None] * (scales[sequence] / ONE)
-            self._shape.frames(matrix, sequence)[: len(occupancy), pdfs] += factors * occupancy
+            rows = self._shape.frames(matrix, sequence)[: len(occupancy)]
+            if scale:
+                by_frame = weights[sequence :: len(scales)][: len(rows), None] * (factor * scale / ONE)
+                rows[:, pdfs] += by_frame * occupancy
+            else:
+                rows[:] = 0
 
     def _sequence(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
         """A sequence's pdfs [U] and its occupancies [L, U]."""

@@ -99,7 +99,8 @@ class NumeratorBatch:
         data = np.zeros(starts[-1], np.int32)
         parts = sections(data, count, frames)
         parts.lengths[:], parts.weight[:] = lengths, supervision.weight
-        parts.deriv_weights[:] = _checked_weights(deriv_weights, supervision)
+        weights = checked_deriv_weights(deriv_weights, supervision)
+        parts.deriv_weights[:] = 1 if weights is None else weights
         headers = data[: HEADER_WORDS * count].reshape(count, HEADER_WORDS)
         headers[:, 0], headers[:, 2], headers[:, 3] = starts[:-1], states, arcs
         used_pdfs = np.zeros(supervision.label_dim, np.bool_)
@@ -125,15 +126,18 @@ def _check_size(cells: int, supervision: Supervision) -> None:
         )
 
 
-def _checked_weights(deriv_weights: ArrayLike | None, supervision: Supervision) -> np.ndarray | float:
-    weights = np.asarray([] if deriv_weights is None else deriv_weights, np.float32).ravel()
+def checked_deriv_weights(deriv_weights: ArrayLike | None, supervision: Supervision) -> np.ndarray | None:
+    """float32 [T * N], or None for all ones."""
+    if deriv_weights is None:
+        return None
+    weights = np.asarray(deriv_weights, np.float32).ravel()
     rows = supervision.num_sequences * supervision.frames_per_sequence
     if weights.size not in (0, rows) or not np.isfinite(weights).all():
         raise DataError(
             f"{supervision.source}: expected {rows} finite derivative weights, one for each output row, "
             f"but {np.isfinite(weights).sum()} of the {weights.size} given are finite"
         )
-    return weights if weights.size else 1.0
+    return weights if weights.size else None
 
 
 @numba.njit(cache=True, nogil=True)

@@ -5,19 +5,16 @@ that is not finite, is dropped: it adds nothing to any total or derivative, and 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from chain.graph.supervision import Supervision
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import count_frames, denominator_pass
-from chain.objective.derivative import Derivative
+from chain.objective.derivative import DenominatorPass, Derivative
 from chain.objective.numerator import KERNELS, NumeratorComputation
-from chain.objective.numerator_batch import Capacity, NumeratorBatch, Sections, sections
+from chain.objective.numerator_batch import Capacity, Sections, sections
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, Device, describe, device_of
 from cudamatrix.errors import ShapeError
@@ -25,14 +22,13 @@ from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
 NUMERATOR_STREAM = 7
-ORDER = 0
 
 
 class ChainObjective:
     """The objective for minibatches of one shape, whose numerators fit `capacity`.
 
     All workspace comes from `allocate(shape, dtype)`, here, and holds nothing from one `run` to the next.
-    Rows are as `BatchShape` says.
+    Frame t of sequence n is row t * N + n.
     """
 
     def __init__(
@@ -44,12 +40,10 @@ class ChainObjective:
         num_frames: int,
         capacity: Capacity,
         allocate: Callable[..., Any] | None = None,
-        *,
-        batch_major: bool = False,
     ) -> None:
         allocate = allocate or device.empty
         self._opts, self._graph, self._device = opts, graph, device
-        self._shape, batch = (num_sequences, num_frames), BatchShape(num_sequences, num_frames, batch_major)
+        self._shape = batch = BatchShape(num_sequences, num_frames)
         self._denominator = denominator_pass(
             graph, float(opts.leaky_hmm_coefficient), device, batch, allocate
         )
@@ -59,7 +53,7 @@ class ChainObjective:
 
     def deriv_weights(self, numerators: Array) -> Array:
         """A float32 view [T * N] of a batch's derivative weights."""
-        return sections(numerators, *self._shape).deriv_weights
+        return sections(numerators, *self._shape[:2]).deriv_weights
 
     def run(
         self, numerators: Array, output: CuMatrix, deriv: CuMatrix | None, posteriors: CuMatrix | None
@@ -70,18 +64,13 @@ class ChainObjective:
         deriv: of objf + l2_term, with the penalty and derivative weights; float32, or bfloat16 on a GPU.
         posteriors: the numerators' occupancies times the weight, without derivative weights; float32.
         """
-        self._check(output, deriv, posteriors)
-        parts = sections(numerators, *self._shape)
-        if ORDER == 0:
-            with self._device.side_stream(NUMERATOR_STREAM):
-                self._numerator.run(numerators, parts.lengths, output)
-            self._denominator.forward(output, parts.lengths)
-        else:
-            with self._device.side_stream(NUMERATOR_STREAM):
-                self._denominator.forward(output, parts.lengths)
+        check_matrices(self._graph, self._shape, output, deriv, posteriors)
+        parts = sections(numerators, *self._shape[:2])
+        with self._device.side_stream(NUMERATOR_STREAM):
             self._numerator.run(numerators, parts.lengths, output)
+        self._denominator.forward(output, parts.lengths)
         self._device.join(NUMERATOR_STREAM)
-        self._add_up(parts)
+        add_up(parts, self._numerator, self._denominator, self._opts.l2_regularize, self.scales, self.totals)
         if deriv is not None:
             penalties = self._opts.l2_regularize, self._opts.out_of_range_regularize
             target = Derivative(
@@ -93,80 +82,38 @@ class ChainObjective:
 
     def score_xent(self, xent_output: CuMatrix, objfs: Array) -> None:
         """After `run`: objfs[n] = posteriors . xent_output, over sequence n. float64 [N], and float32."""
-        self._check(xent_output)
+        check_matrices(self._graph, self._shape, xent_output)
         self._numerator.dot(self.scales, xent_output, objfs)
 
-    def _check(self, output: CuMatrix, *results: CuMatrix | None) -> None:
-        count, frames = self._shape
-        if count_frames(output, self._graph, count) != frames:
-            raise ShapeError(
-                f"the network's output has {output.num_rows} rows, but the supervision has {count} "
-                f"sequences of {frames} frames"
-            )
-        for result in results:
-            if result is not None and (result.shape != output.shape or result.device is not self._device):
-                raise ShapeError(f"cannot write the derivative of {output} into {result}")
-            if result is not None and result.dtype != np.float32 and not self._device.is_gpu:
-                raise ShapeError(f"derivatives are float32 on the CPU, not {describe(result.array)}")
 
-    def _add_up(self, parts: Sections) -> None:
-        """Decide which sequences to keep, and fill `scales` and `totals`."""
-        num, den, l2 = self._numerator, self._denominator, float(self._opts.l2_regularize)
-        if self._device.is_gpu:
-            by_sequence = parts.lengths, num.log_probs, den.log_probs, den.squares
-            kernel = load_kernel(KERNELS / "totals.cu", "chain_totals")
-            kernel(
-                1, 128, len(self.scales), parts.weight, np.float64(l2), *by_sequence, self.scales, self.totals
-            )
-            return
-        present, weight = parts.lengths > 0, float(parts.weight[0])
-        kept = present & np.isfinite(num.log_probs) & np.isfinite(den.log_probs)
-        self.scales[:] = weight * kept
-        objf = (num.log_probs[kept] - den.log_probs[kept]).sum()
-        self.totals[:3] = weight * np.array(
-            [objf, -0.5 * l2 * den.squares[kept].sum(), parts.lengths[kept].sum()]
+def check_matrices(
+    graph: DenominatorGraph, shape: BatchShape, output: CuMatrix, *results: CuMatrix | None
+) -> None:
+    count, frames, _ = shape
+    if count_frames(output, graph, count) != frames:
+        raise ShapeError(
+            f"the network's output has {output.num_rows} rows, but the supervision has {count} "
+            f"sequences of {frames} frames"
         )
-        self.totals[3] = (present & ~kept).sum()
+    for result in results:
+        if result is not None and (result.shape != output.shape or result.device is not output.device):
+            raise ShapeError(f"cannot write the derivative of {output} into {result}")
+        if result is not None and result.dtype != np.float32 and not output.device.is_gpu:
+            raise ShapeError(f"derivatives are float32 on the CPU, not {describe(result.array)}")
 
 
-@dataclass(frozen=True)
-class ChainResult:
-    """Totals over the minibatch, as scalars on the output's device, and matrices of the output's kind."""
-
-    objf: Array  # numerator less denominator, times the supervision's weight
-    l2_term: Array
-    weight: Array  # the supervision's weight times the frames used: what to divide by
-    num_dropped: Array
-    deriv: Array  # of objf + l2_term, with the out-of-range penalty
-    xent_deriv: Array  # the numerator's occupancies times the weight
-
-
-def compute_chain_objf_and_deriv(
-    opts: ChainTrainingOptions,
-    graph: DenominatorGraph,
-    supervision: Supervision,
-    nnet_output: Array,
-    *,
-    deriv_weights: ArrayLike | None = None,
-) -> ChainResult:
-    """Kaldi's objective, to be maximised, on the device that holds `nnet_output`.
-
-    nnet_output: float32 [T * N, pdfs], whose row t * N + n is frame t of sequence n.
-    deriv_weights: [T * N], which multiply the rows of both derivatives and leave the totals alone.
-    """
-    output = CuMatrix(nnet_output)
-    if hasattr(deriv_weights, "__cuda_array_interface__"):
-        deriv_weights = device_of(deriv_weights).to_host(deriv_weights)
-    device, batch = output.device, NumeratorBatch.from_supervision(supervision, deriv_weights)
-    graph.check(batch)
-    with device.selected():
-        objective = ChainObjective(opts, graph, device, batch.num_sequences, batch.num_frames, batch.capacity)
-        numerators = device.xp.asarray(batch.data)
-        deriv, posteriors = (CuMatrix(device.empty(output.shape)) for _ in range(2))
-        objective.run(numerators, output, deriv, posteriors)
-        if deriv_weights is not None:
-            posteriors.array *= objective.deriv_weights(numerators)[:, None]
-    matrices = (
-        matrix if isinstance(nnet_output, CuMatrix) else matrix.array for matrix in (deriv, posteriors)
-    )
-    return ChainResult(*objective.totals, *matrices)
+def add_up(
+    parts: Sections, num: NumeratorComputation, den: DenominatorPass, l2: float, scales: Array, totals: Array
+) -> None:
+    """Decide which sequences to keep, and fill `scales` and `totals` as `ChainObjective` describes them."""
+    if device_of(scales).is_gpu:
+        by_sequence = parts.lengths, num.log_probs, den.log_probs, den.squares
+        kernel = load_kernel(KERNELS / "totals.cu", "chain_totals")
+        kernel(1, 128, len(scales), parts.weight, np.float64(l2), *by_sequence, scales, totals)
+        return
+    present, weight = parts.lengths > 0, float(parts.weight[0])
+    kept = present & np.isfinite(num.log_probs) & np.isfinite(den.log_probs)
+    scales[:] = weight * kept
+    objf = (num.log_probs[kept] - den.log_probs[kept]).sum()
+    totals[:3] = weight * np.array([objf, -0.5 * l2 * den.squares[kept].sum(), parts.lengths[kept].sum()])
+    totals[3] = (present & ~kept).sum()

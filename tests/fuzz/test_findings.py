@@ -29,7 +29,7 @@ def two_arcs(first, second):
 
 
 def test_a_huge_dimension():
-    with pytest.raises(ChainError, match="config:1: dim=2147483647 should be .* at most"):
+    with pytest.raises(ChainError, match=r"config:1: dim=2147483647 should be .* at most"):
         nnet_from_config("component name=a type=BatchNormComponent dim=2147483647")
 
 

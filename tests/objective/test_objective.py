@@ -16,6 +16,7 @@ from chain import (
 from chain.graph.supervision import merge_supervision
 from chain.io.fst import Fst
 from chain.objective import numerator_batch
+from chain.objective.eager import ChainResult, Target, rescale, score
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.objective import ChainObjective
 from cudamatrix.device import BFLOAT16, CPU
@@ -35,18 +36,30 @@ GRAPH = DenominatorGraph(random_den_fst(np.random.default_rng(0), 40, PDFS), PDF
 ATOL = 1e-5  # as for the denominator alone
 
 
-def check(device, supervision, fsts, lengths, output, deriv_weights=None, atol=ATOL):
-    result = compute_chain_objf_and_deriv(
-        OPTS, GRAPH, supervision, device.array(output), deriv_weights=deriv_weights
-    )
+def prepared(device, supervision, output, deriv_weights=None):
+    """What a training step computes, in the form of a call's result."""
+    batch = NumeratorBatch.from_supervision(supervision, deriv_weights)
+    objective = ChainObjective(OPTS, GRAPH, device, batch.num_sequences, batch.num_frames, batch.capacity)
+    deriv, posteriors = (CuMatrix(device.array(np.full(output.shape, np.nan, np.float32))) for _ in range(2))
+    objective.run(device.array(batch.data), CuMatrix(output), deriv, posteriors)
+    return ChainResult(*objective.totals, deriv.array, posteriors.array)
+
+
+def check(device, supervision, fsts, lengths, output, deriv_weights=None, atol=ATOL, dropped=0):
+    """Both ways to the objective. Only a call puts the derivative weights on the posteriors."""
     expected = expected_objective(OPTS, GRAPH.fst, fsts, lengths, output, supervision.weight)
-    by_row = 1 if deriv_weights is None else deriv_weights[:, None]
-    assert float(result.objf) == pytest.approx(expected.objf, abs=2e-6 * sum(lengths))
-    assert float(result.l2_term) == pytest.approx(expected.l2_term, rel=1e-6)
-    assert float(result.weight) == expected.weight
-    assert_allclose(device.to_host(result.deriv), by_row * expected.deriv, atol=atol, rtol=0)
-    assert_allclose(device.to_host(result.xent_deriv), by_row * expected.xent_deriv, atol=atol, rtol=0)
-    return result
+    output, by_row = device.array(output), 1 if deriv_weights is None else deriv_weights[:, None]
+    called = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output, deriv_weights=deriv_weights)
+    for result, by_xent_row in ((called, by_row), (prepared(device, supervision, output, deriv_weights), 1)):
+        assert float(result.objf) == pytest.approx(expected.objf, abs=2e-6 * sum(lengths))
+        assert float(result.l2_term) == pytest.approx(expected.l2_term, rel=1e-6)
+        assert (float(result.weight), float(result.num_dropped)) == (expected.weight, dropped)
+        deriv = device.to_host(result.deriv)
+        assert_allclose(deriv, by_row * expected.deriv, atol=atol, rtol=0)
+        assert_allclose(
+            device.to_host(result.xent_deriv), by_xent_row * expected.xent_deriv, atol=atol, rtol=0
+        )
+        assert not deriv[~expected.deriv.any(axis=1)].any()
 
 
 @settings(max_examples=8)
@@ -63,7 +76,7 @@ def test_per_sequence_numerators(back_end, seed, lengths, weight, deviation):
         random_output(rng, 9 * len(lengths), PDFS, deviation),
         rng.random(9 * len(lengths)),
     )
-    assert check(back_end, supervision, supervision.e2e_fsts, lengths, output, deriv_weights).num_dropped == 0
+    check(back_end, supervision, supervision.e2e_fsts, lengths, output, deriv_weights)
 
 
 @settings(max_examples=8)
@@ -105,8 +118,7 @@ def test_a_bad_sequence_is_dropped_alone_and_counted(back_end, fault):
     else:
         output[3 * 3 + 1, 7] = fault
     supervision = Supervision.per_sequence(fsts, [5, 5, 4], PDFS)
-    result = check(back_end, supervision, fsts, [5, 0, 4], output)
-    assert result.num_dropped == 1 and not back_end.to_host(result.deriv)[1::3].any()
+    check(back_end, supervision, fsts, [5, 0, 4], output, dropped=1)
 
 
 def test_a_captured_objective_serves_other_batches_from_a_dirty_workspace(back_end):
@@ -132,15 +144,15 @@ def test_a_captured_objective_serves_other_batches_from_a_dirty_workspace(back_e
             array.view(np.uint8).fill(255)
         back_end.upload(numerators[: batch.data.size], batch.data)
         replay()
-        expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
+        expected = prepared(back_end, supervision, output)
         assert back_end.to_host(objective.totals).tolist() == [
             expected.objf,
             expected.l2_term,
             expected.weight,
             0,
         ]
-        assert_array_equal(back_end.to_host(deriv.array), back_end.to_host(expected.deriv.array))
-        assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv.array))
+        assert_array_equal(back_end.to_host(deriv.array), back_end.to_host(expected.deriv))
+        assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv))
     assert_array_equal(back_end.to_host(wide)[:, PDFS:], before[:, PDFS:])
 
 
@@ -150,7 +162,7 @@ def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
         random_supervision(rng, [4, 3], PDFS),
         CuMatrix(back_end.array(random_output(rng, 8, PDFS))),
     )
-    expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output.array)
+    expected = prepared(back_end, supervision, output)
     batch = NumeratorBatch.from_supervision(supervision)
     objective = ChainObjective(OPTS, GRAPH, back_end, 2, 4, batch.capacity)
     deriv, posteriors = (CuMatrix(back_end.array(np.ones((8, PDFS), kind))) for kind in (dtype, np.float32))
@@ -183,12 +195,32 @@ def test_batch_major_rows(back_end):
     )
     results = []
     for batch_major, rows in ((False, slice(None)), (True, order)):
-        batch = NumeratorBatch.from_supervision(supervision, weights)
         matrices = [CuMatrix(back_end.array(output[rows])) for _ in range(3)]
-        objective = ChainObjective(OPTS, GRAPH, back_end, 3, 4, batch.capacity, batch_major=batch_major)
-        objective.run(back_end.array(batch.data), *matrices)
+        targets = map(Target, matrices[1:])
+        score(OPTS, GRAPH, supervision, matrices[0], *targets, deriv_weights=weights, batch_major=batch_major)
         results.append(np.hstack([back_end.to_host(matrix.array) for matrix in matrices]))
     assert_array_equal(results[0][order], results[1])
+
+
+def test_factors_multiply_whole_derivatives_and_either_may_be_left_out(back_end):
+    rng = np.random.default_rng(9)
+    supervision, output = (
+        random_supervision(rng, [4, 3], PDFS),
+        back_end.array(random_output(rng, 8, PDFS, 20)),
+    )
+    expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
+    for place, whole in enumerate((expected.deriv, expected.xent_deriv)):
+        matrix, targets = CuMatrix(back_end.array(np.ones((8, PDFS), np.float32))), [Target(None)] * 2
+        targets[place] = Target(matrix, -0.25)
+        score(OPTS, GRAPH, supervision, CuMatrix(output), *targets)
+        assert_array_equal(back_end.to_host(matrix.array), -0.25 * back_end.to_host(whole))
+
+
+@pytest.mark.parametrize("factor", [1.0, 1 + 1e-12, -3.0])
+def test_rescale(device, factor):
+    values = np.random.default_rng(10).standard_normal(5000, np.float32)
+    rescale(scaled := device.array(values), device.array([factor]))
+    assert_array_equal(device.to_host(scaled), values * np.float32(factor))
 
 
 def chain_of(labels, **changes):

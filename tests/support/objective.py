@@ -25,7 +25,7 @@ def random_den_fst(rng, num_states=40, num_pdfs=23, degree=4):
 
 
 def random_numerator(rng, length, num_pdfs):
-    """A left-to-right graph with self-loops, skips and two final states, which has paths of `length` frames."""
+    """A left-to-right graph with self-loops, skips and two final states, with paths of `length` frames."""
     size = max(length // 2, 1) + 1
     states = np.arange(size)
     source, dest = np.r_[states[:-1], states[1:], states[:-2]], np.r_[states[1:], states[1:], states[2:]]

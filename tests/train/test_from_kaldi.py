@@ -19,7 +19,7 @@ from chain.graph.prepare_lang import LangOptions, prepare_lang
 from chain.io.text import read_keyed
 from chain.nnet.model import read_nnet
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.objective import compute_chain_objf_and_deriv
+from chain.objective.eager import compute_chain_objf_and_deriv
 from chain.objective.options import ChainTrainingOptions
 from chain.train.memory import halves
 from support.audio import golden_folder, write_files

@@ -23,22 +23,10 @@ constexpr unsigned NONE = 0xffff;
 // The address `BYTES` times the low or HIGH half of `word` past `base`, in one instruction.
 template <unsigned BYTES, bool HIGH = false>
 __device__ __forceinline__ float* indexed(float* base, unsigned word) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610 && !defined(X_NODP)
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610
   return reinterpret_cast<float*>(reinterpret_cast<char*>(base) + __dp2a_lo(word, BYTES << 8 * HIGH, 0u));
 #else
   return base + (HIGH ? word >> 16 : word & NONE) * (BYTES / sizeof(float));
-#endif
-}
-
-__device__ __forceinline__ uint4 load_once(const uint4* address) {
-#if defined(__CUDA_ARCH__) && defined(X_LD)
-  uint4 w;
-  asm volatile(X_LD ".v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
-               : "l"(address));
-  return w;
-#else
-  return *address;
 #endif
 }
 
@@ -75,11 +63,9 @@ struct WarpStream {
     const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP_SIZE, 0);  // so that the compiler knows it is uniform
     first = stream.offsets[warp] * WARP_SIZE, steps = stream.offsets[warp + 1] - stream.offsets[warp];
     resident = warp < stream.resident_warps;
-#ifdef X_RESIDENT
 #pragma unroll 4
     for (int i = threadIdx.x; i < stream.offsets[stream.resident_warps] * WARP_SIZE; i += blockDim.x)
       shared[i] = stream.words[i];
-#endif
     __syncthreads();
   }
 
@@ -91,59 +77,47 @@ struct WarpStream {
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       batch[d] = uint4{};
-#ifdef X_RESIDENT
-      if (d >= idle && resident) batch[d] = shared[start + d * WARP_SIZE]; else
-#endif
-      if (d >= idle) batch[d] = load_once(stream.words + start + d * WARP_SIZE);
+      if (d >= idle && resident)
+        batch[d] = shared[start + d * WARP_SIZE];
+      else if (d >= idle)
+        batch[d] = stream.words[start + d * WARP_SIZE];
     }
     __syncthreads();
-#ifdef X_RESIDENT
-    if (resident) run<true>(batch, shared + start, vector, product); else
-#endif
-    run<false>(batch, stream.words + start, vector, product);
+    if (resident)  // two copies of the loop, so that each knows its address space
+      run(batch, shared + start, vector, product);
+    else
+      run(batch, stream.words + start, vector, product);
   }
 
-  template <bool RESIDENT>
   __device__ __forceinline__ void run(uint4 (&even)[DEPTH], const uint4* next, float* vector, float* product) const {
     RowPair sums;
     uint4 odd[DEPTH] = {};
 #pragma unroll 1
     for (int left = steps - DEPTH;; left -= 2 * DEPTH, next += 2 * DEPTH * WARP_SIZE) {
-      use<RESIDENT>(even, odd, next + DEPTH * WARP_SIZE, left > 0, sums, vector, product);
+      use(even, odd, next + DEPTH * WARP_SIZE, left > 0, sums, vector, product);
       if (left <= 0) break;
-      use<RESIDENT>(odd, even, next + 2 * DEPTH * WARP_SIZE, left > DEPTH, sums, vector, product);
+      use(odd, even, next + 2 * DEPTH * WARP_SIZE, left > DEPTH, sums, vector, product);
       if (left <= DEPTH) break;
     }
   }
 
   // Adds one batch while the next loads. A warp cannot wait for some of its loads without waiting for all that
   // it has issued, so the next batch is asked for only once this one has been touched.
-  template <bool RESIDENT>
   __device__ __forceinline__ void use(const uint4 (&batch)[DEPTH], uint4 (&following)[DEPTH], const uint4* next, bool more,
                                       RowPair& sums, float* vector, float* product) const {
-    float x[DEPTH][SEQUENCES], y[DEPTH][SEQUENCES];
-    auto gather = [&](int d) {
-      const uint4& w = batch[d];
-      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.x, w.y, 0x40)), x[d]);
-      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.z, w.w, 0x40)), y[d]);
-    };
     if (more && batch[0].x != ~0u) {  // no word is all ones
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) following[d] = RESIDENT ? next[d * WARP_SIZE] : load_once(next + d * WARP_SIZE);
+      for (int d = 0; d < DEPTH; ++d) following[d] = next[d * WARP_SIZE];
     }
     __syncwarp();  // keeps the compiler from delaying those loads
-#ifdef X_BATCH
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) gather(d);
-#endif
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       const uint4& w = batch[d];
-#ifndef X_BATCH
-      gather(d);
-#endif
-      sums.add(w.x, w.y, stream.unit, x[d]);
-      sums.add(w.z, w.w, stream.unit, y[d]);
+      float x[SEQUENCES], y[SEQUENCES];
+      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.x, w.y, 0x40)), x);
+      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.z, w.w, 0x40)), y);
+      sums.add(w.x, w.y, stream.unit, x);
+      sums.add(w.z, w.w, stream.unit, y);
       if (__any_sync(FULL_MASK, w.z - (1 << 24) < 7 << 24)) sums.finish(w.z, w.w, product);
     }
   }

@@ -2,7 +2,8 @@
 //
 // A block runs SEQUENCES sequences in one direction (blockIdx.y). A thread keeps the values of the states
 // threadIdx.x + k * THREADS in registers. Two shared buffers take turns: the sparse product reads one and writes
-// the other, and the one that it has read then holds the frame's emissions and occupancy counts.
+// the other, and the one that it has read then holds the frame's emissions and occupancy counts. Saved values
+// and results pass with streaming hints (__stcs, __ldcs), so that they do not push the arcs out of the L2 cache.
 #include "arc_stream.cuh"
 #include "derivative.cuh"
 
@@ -14,9 +15,6 @@
 #endif
 #ifndef PDFS
 #define PDFS 1152  // likewise
-#endif
-#ifndef X_PF
-#define X_PF 16
 #endif
 
 constexpr int WARPS = THREADS / WARP_SIZE, BUFFER_SIZE = SEQUENCES * (STATES > 2 * PDFS ? STATES : 2 * PDFS);
@@ -37,14 +35,6 @@ __device__ __forceinline__ T* own(T* array) {
 #endif
   return array + threadIdx.x;
 }
-
-#ifdef X_CS
-#define LD(p) __ldcs(p)
-#define ST(p, v) __stcs(p, v)
-#else
-#define LD(p) __ldg(p)
-#define ST(p, v) (*(p) = (v))
-#endif
 
 struct Graph {
   ArcStream matrices[2];  // W and its transpose
@@ -90,32 +80,10 @@ struct Emissions {
   }
   // Adds the occupancies, times ONE, of the state's two pdfs.
   __device__ void count(int j, float entered, float looped) const {
-#ifndef X_NOATOM
     atomicAdd(counts(entry_address) + j * PDFS, __float2int_rn(entered));
     atomicAdd(counts(loop_address) + j * PDFS, __float2int_rn(looped));
-#else
-    if (entered + looped == -1) *entry_address = 0;
-#endif
   }
 };
-
-// Asks for at most SIZE floats to be brought into the L2 cache.
-template <int SIZE>
-__device__ __forceinline__ void prefetch(const void* start, int size = SIZE) {
-#if defined(__CUDA_ARCH__) && defined(X_PREFETCH)
-#pragma unroll
-  for (int i = 0; i < SIZE; i += THREADS * X_PF)
-    if (i + threadIdx.x * X_PF < size)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const float*>(start) + threadIdx.x * X_PF + i));
-#endif
-}
-
-#ifdef X_CLOCK
-#define TICK(i) if (threadIdx.x == 0) { int now = clock(); ticks[i] += now - ticks[7]; ticks[7] = now; }
-__shared__ int ticks[8];
-#else
-#define TICK(i)
-#endif
 
 // One direction of the first half of the work, which saves its values, or of the SECOND, which finds occupancies.
 template <bool FORWARD, bool SECOND>
@@ -185,14 +153,6 @@ struct Sweep {
     }
   }
 
-  __device__ __forceinline__ void prefetch_step(const Frame* frame) const {
-    FOR_SEQUENCES(j) {
-      prefetch<PDFS>(frame[j].output, batch.num_pdfs);
-      if (SECOND) prefetch<STATES>(frame[j].values + (FORWARD ? 2 * STATES : 0));
-      if (SECOND && !target.numerators) prefetch<PDFS>(frame[j].deriv, batch.num_pdfs);
-    }
-  }
-
   // Waits for the product to finish with `table`, then fills it for a frame.
   __device__ __forceinline__ void fill_table(const Frame* frame) {
     float y[SEQUENCES][OWN_PDFS];
@@ -200,9 +160,7 @@ struct Sweep {
       const float* output = own(frame[j].output);
       FOR_PDFS(k, pdf) y[j][k] = output[pdf];
     }
-    TICK(0)
     __syncthreads();
-    TICK(1)
     FOR_SEQUENCES(j) {
       float *emissions = table + j * PDFS + threadIdx.x, square = 0;
       FOR_PDFS(k, pdf) {
@@ -212,7 +170,7 @@ struct Sweep {
       if (!SECOND && frame[j].active) squares[j] += square;
       if (SECOND && frame[j].posteriors) {
         float* posteriors = own(frame[j].posteriors);
-        FOR_PDFS(k, pdf) ST(posteriors + pdf, 0.0f);
+        FOR_PDFS(k, pdf) __stcs(posteriors + pdf, 0.0f);
       }
     }
   }
@@ -232,7 +190,7 @@ struct Sweep {
   __device__ __forceinline__ void write_derivative(const Frame* frame) const {
     float read[SEQUENCES][OWN_PDFS];
     FOR_SEQUENCES(j) {
-      const float* source = own(target.numerators ? frame[j].output : reinterpret_cast<const float*>(frame[j].deriv));
+      const float* source = own(target.accumulate ? reinterpret_cast<const float*>(frame[j].deriv) : frame[j].output);
       FOR_PDFS(k, pdf) read[j][k] = source[pdf];
     }
     FOR_SEQUENCES(j) {
@@ -240,10 +198,10 @@ struct Sweep {
       const RowDerivative derivative = frame[j].derivative;
       const int* count = counts(table) + j * PDFS + threadIdx.x;
       DERIV* deriv = own(frame[j].deriv);
-      if (target.numerators) {
-        FOR_PDFS(k, pdf) ST(deriv + pdf, from_float<DERIV>(derivative(count[pdf], read[j][k])));
+      if (!target.accumulate) {
+        FOR_PDFS(k, pdf) __stcs(deriv + pdf, from_float<DERIV>(derivative(count[pdf], read[j][k])));
       } else {
-        FOR_PDFS(k, pdf) ST(deriv + pdf, from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]));
+        FOR_PDFS(k, pdf) __stcs(deriv + pdf, from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]));
       }
     }
   }
@@ -268,7 +226,7 @@ struct Sweep {
 
   // Saving is slow, so it is spread through other work.
   __device__ __forceinline__ void save(float* const (&saved)[SEQUENCES], int k) const {
-    FOR_SEQUENCES(j) if (!SECOND) ST(saved[j] + k * THREADS, value[k][j]);
+    FOR_SEQUENCES(j) if (!SECOND) __stcs(saved[j] + k * THREADS, value[k][j]);
   }
 
   __device__ __forceinline__ void forward(const WarpStream& matrix, int steps) {
@@ -277,12 +235,10 @@ struct Sweep {
     for (int step = 0; step < steps; ++step) {
       const Frame* frame = frames(step);
       swap_buffers();
-      prefetch_step(frame);
       matrix.multiply(table, other);
       describe(step + 2);
       fill_table(frame);
       __syncthreads();
-      TICK(2)
 
       float sums[SEQUENCES], factor[SEQUENCES], *saved[SEQUENCES];
       FOR_SEQUENCES(j) {
@@ -299,21 +255,18 @@ struct Sweep {
           const float entered = p.entry[j] * product[j], looped = p.loop[j] * value[k][j];
           value[k][j] = entered + looped, sums[j] += value[k][j];
           if (SECOND) {
-            const float b = LD(saved[j] + state) * factor[j];
+            const float b = __ldcs(saved[j] + state) * factor[j];
             p.count(j, entered * b, looped * b);
           }
         }
       }
       invert_totals(sums, frame);
-      TICK(3)
       FOR_STATES(k, state) {
         const float leaked = graph.leak * __ldg(initial + state);
         FOR_SEQUENCES(j) value[k][j] = value[k][j] * sums[j] + leaked;
         store(own_other(state), value[k]);
       }
-      TICK(4)
       if (SECOND) write_derivative(frame);
-      TICK(5)
     }
   }
 
@@ -341,7 +294,7 @@ struct Sweep {
           entered[j] = p.entry[j] * b, value[k][j] = p.loop[j] * b;
           if (SECOND) {
             const float looped = __ldg(saved[j] + state) * value[k][j] * loop_factor[j];
-            const float alpha = LD(saved[j] + STATES + state) - graph.leak * __ldg(initial + state);
+            const float alpha = __ldcs(saved[j] + STATES + state) - graph.leak * __ldg(initial + state);
             p.count(j, alpha * b * factor[j] - looped, looped);
           }
         }
@@ -349,18 +302,14 @@ struct Sweep {
       }
       if (SECOND) {
         __syncthreads();
-        TICK(4)
         write_derivative(frame);
         if (step + 1 == steps) break;
       }
-      TICK(5)
 
       swap_buffers();
-      prefetch_step(frames(step + 1));
       matrix.multiply(table, other);
       describe(step + 2);
       fill_table(frames(step + 1));
-      TICK(2)
       FOR_SEQUENCES(j) sums[j] = 0;
       FOR_STATES(k, state) {
         float product[SEQUENCES];
@@ -368,7 +317,6 @@ struct Sweep {
         FOR_SEQUENCES(j) value[k][j] += product[j], sums[j] += __ldg(initial + state) * value[k][j];
       }
       invert_totals(sums, frame);
-      TICK(3)
       FOR_STATES(k, state) FOR_SEQUENCES(j) value[k][j] = fminf(value[k][j] * sums[j], MAX_BETA) + graph.leak;
     }
   }
@@ -383,17 +331,11 @@ struct Sweep {
     }
     describe(0), describe(1);
     const WarpStream matrix(graph.matrices[!FORWARD], resident);
-    if (SECOND && target.numerators) clear_unused_rows();
-#ifdef X_CLOCK
-    if (threadIdx.x == 0) { for (int i = 0; i < 7; ++i) ticks[i] = 0; ticks[7] = clock(); }
-#endif
+    if (SECOND && !target.accumulate) clear_unused_rows();
     if (FORWARD)
       forward(matrix, steps);
     else
       backward(matrix, steps);
-#ifdef X_CLOCK
-    if (threadIdx.x == 0 && blockIdx.x == 3) printf("second %d fwd %d: product %d wait %d table %d | %d %d %d\n", SECOND, FORWARD, ticks[0] / steps, ticks[1] / steps, ticks[2] / steps, ticks[3] / steps, ticks[4] / steps, ticks[5] / steps);
-#endif
     float* saved[SEQUENCES];
     FOR_SEQUENCES(j) saved[j] = SECOND ? nullptr : own(frames(steps)[j].saved);
     FOR_STATES(k, state) save(saved, k);

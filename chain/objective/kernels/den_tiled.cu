@@ -357,7 +357,7 @@ extern "C" __global__ void den_derivative(Graph graph, Workspace work, Minibatch
       const bool used = t < batch.lengths[n] && target.scales[n] != 0 && fabs(log_probs[n]) < INFINITY;
       const RowDerivative derivative(target, batch, t, n);
       DERIV* deriv = target.deriv + batch.row(t, n) * target.deriv_stride + first + x;
-      if (target.numerators)
+      if (!target.accumulate)
         *deriv = from_float<DERIV>(used ? derivative(tile[y][x], __ldg(batch.frame(t, n) + first + x)) : 0);
       else if (used)
         *deriv = from_float<DERIV>(to_float(*deriv) + derivative.by_count * tile[y][x]);

@@ -9,7 +9,7 @@
 constexpr float OUTPUT_LIMIT = 30;
 constexpr float MAX_BETA = 1.15292150e18f;  // 2^60; binds only for states with no initial probability
 
-// See derivative.py. Without numerators, `deriv` is added to.
+// See derivative.py.
 struct Derivative {
   DERIV* deriv;
   float* posteriors;
@@ -19,6 +19,7 @@ struct Derivative {
   const int* occupancy;
   int deriv_stride, posteriors_stride;
   float l2, penalty;
+  int accumulate;
 };
 
 __device__ __forceinline__ float clamped(float y) { return fminf(fmaxf(y, -OUTPUT_LIMIT), OUTPUT_LIMIT); }

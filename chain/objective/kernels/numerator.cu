@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     scores[i] = __ldg(batch.frame(i / places, sequence) + pdfs[i % places]);
     occupancy[i] = 0;
   }
-#if defined(__CUDA_ARCH__) && !defined(X_NOTOUCH)
+#ifdef __CUDA_ARCH__
   for (const int* word = lowest + 8 * threadIdx.x; word < outgoing + header.num_states + 3 * header.num_arcs; word += 8 * threads)
     asm volatile("prefetch.global.L1 [%0];" ::"l"(word));
 #endif
@@ -140,6 +140,22 @@ extern "C" __global__ void numerator_posteriors(Minibatch batch, const int* data
   const Occupancy used = sequence_occupancy(data, occupancy, sequence);
   for (int place = threadIdx.x; place < used.num_pdfs; place += blockDim.x)
     row[used.pdfs[place]] = scales[sequence] / ONE * used.values[t * used.num_pdfs + place];
+}
+
+// matrix += factor * row_weights * scales[n] * occupancy, but a dropped sequence is cleared. A block owns a row.
+extern "C" __global__ void numerator_add(Minibatch batch, const int* data, const int* occupancy, float factor, const float* scales,
+                                         const float* row_weights, float* matrix, int stride) {
+  const int t = blockIdx.x / batch.num_sequences, sequence = blockIdx.x % batch.num_sequences;
+  float* row = matrix + batch.row(t, sequence) * stride;
+  if (t >= batch.lengths[sequence]) return;
+  if (scales[sequence] == 0) {
+    for (int pdf = threadIdx.x; pdf < batch.num_pdfs; pdf += blockDim.x) row[pdf] = 0;
+    return;
+  }
+  const float by_count = factor * (row_weights ? row_weights[blockIdx.x] : 1) * scales[sequence] / ONE;
+  const Occupancy used = sequence_occupancy(data, occupancy, sequence);
+  for (int place = threadIdx.x; place < used.num_pdfs; place += blockDim.x)
+    if (const int count = used.values[t * used.num_pdfs + place]) row[used.pdfs[place]] += by_count * count;
 }
 
 // sums[n] = scales[n] * (occupancy . batch.output), reading only where there is occupancy. A block owns a sequence.
