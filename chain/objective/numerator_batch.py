@@ -27,11 +27,12 @@ from numpy.typing import ArrayLike
 from chain.errors import DataError
 from chain.graph.supervision import Supervision
 from chain.io.fst import offsets_of
-from chain.objective.numerator_split import sequence_graphs
+from chain.objective.numerator_split import sequence_graphs, words_of
 from cudamatrix.device import Array
 
 HEADER_WORDS = 6
 MAX_CELLS = 1 << 30
+_SIGN = -(1 << 31)  # of a float32, as an int32
 _MIN_CELLS = 1 << 20  # ordinary minibatches fit, and so share one capacity
 
 
@@ -104,9 +105,9 @@ class NumeratorBatch:
         headers = data[: HEADER_WORDS * count].reshape(count, HEADER_WORDS)
         headers[:, 0], headers[:, 2], headers[:, 3] = starts[:-1], states, arcs
         used_pdfs = np.zeros(supervision.label_dim, np.bool_)
-        columns = labels - 1, graphs.arcs["nextstate"].copy(), (-graphs.arcs["weight"]).view(np.int32)
-        arrays = graphs.state_offsets.astype(np.int64), graphs.offsets.astype(np.int64), -graphs.final
-        needed = max(_write_records(data, *arrays, *columns, used_pdfs), 4 * len(data), _MIN_CELLS)
+        offsets = graphs.state_offsets.astype(np.int64), graphs.offsets.astype(np.int64)
+        bits = graphs.final.view(np.int32), words_of(graphs.arcs)
+        needed = max(_write_records(data, *offsets, *bits, used_pdfs), 4 * len(data), _MIN_CELLS)
         _check_size(needed, supervision)
         cells = 1 << (needed - 1).bit_length()
         return cls(data, Capacity(cells // 4, cells), count, frames, used_pdfs)
@@ -170,61 +171,90 @@ def _write_records(
     state_offsets: np.ndarray,
     offsets: np.ndarray,
     final: np.ndarray,
-    pdf: np.ndarray,
-    dest: np.ndarray,
-    weight: np.ndarray,
+    arcs: np.ndarray,
     used_pdfs: np.ndarray,
 ) -> int:
-    """Complete the headers and write the records. Returns the larger of the numbers of cells and scores."""
+    """Complete the headers and write the records. Returns the larger of the numbers of cells and scores.
+
+    final, and arcs [A, 4] as (label, label, cost, next state), hold the bits of costs. States have a few arcs
+    each, so loops over one state's arcs would spend their time on mispredicted branches; these are flat.
+    """
     count, cells, scores = len(state_offsets) - 1, 0, 0
-    place, final_bits = np.zeros(len(used_pdfs), np.int64), final.view(np.int32)
+    place, sources = np.full(len(used_pdfs), -1, np.int32), np.zeros(len(arcs) + 1, np.uint32)
+    for start in offsets[1:]:
+        sources[np.uint64(start)] += 1
+    state = 0
+    for arc in range(len(arcs)):
+        sources[arc] = state = state + sources[arc]
     for sequence in range(count):
-        header, first = data[HEADER_WORDS * sequence :], state_offsets[sequence]
-        pdfs, own = data[header[0] :], offsets[first : state_offsets[sequence + 1] + 1]
-        for label in pdf[own[0] : own[-1]]:
-            if place[label] >= header[1] or pdfs[place[label]] != label:
-                place[label], pdfs[header[1]], used_pdfs[label] = header[1], label, True
-                header[1] += 1
+        header, first, last = (
+            data[HEADER_WORDS * sequence :],
+            state_offsets[sequence],
+            state_offsets[sequence + 1],
+        )
+        own, source = arcs[offsets[first] : offsets[last]], sources[offsets[first] : offsets[last]]
+        pdfs, used = data[header[0] :], 0
+        for arc in range(len(own)):
+            pdf = np.uint32(own[arc, 0] - 1)
+            is_new = place[pdf] < 0
+            pdfs[np.uint32(used)], place[pdf] = pdf, used if is_new else place[pdf]
+            used += is_new
+        header[1] = used
 
         record = read_record(data, count, sequence)
-        for arc in range(own[0], own[-1]):
-            record.incoming[dest[arc]] += 1
-        for state in range(len(own) - 1):  # these are the lists' ends, and move back as arcs are added
-            record.incoming[state + 1] += record.incoming[state]
-        for state in range(len(own) - 1):
+        incoming, arcs_in, arcs_out = record.incoming, record.arcs_in, record.arcs_out
+        own_final, ends = final[first:last], offsets[first + 1 : last + 1]
+        for arc in range(len(own)):
+            incoming[np.uint32(own[arc, 3])] += 1
+        for state in range(len(ends)):
             record.final[state], record.outgoing[state + 1] = (
-                final_bits[first + state],
-                own[state + 1] - own[0],
+                own_final[state] ^ _SIGN,
+                ends[state] - offsets[first],
             )
-            for arc in range(own[state], own[state + 1]):
-                record.incoming[dest[arc]] -= 1
-                into, out = (
-                    record.arcs_in[3 * record.incoming[dest[arc]] :],
-                    record.arcs_out[3 * (arc - own[0]) :],
-                )
-                into[0], into[1], into[2] = state, place[pdf[arc]], weight[arc]
-                out[0], out[1], out[2] = dest[arc], place[pdf[arc]], weight[arc]
+            incoming[state + 1] += incoming[
+                state
+            ]  # these are the lists' ends, and move back as arcs are added
+        for arc in range(len(own)):
+            dest, at, weight = np.uint32(own[arc, 3]), place[np.uint32(own[arc, 0] - 1)], own[arc, 2] ^ _SIGN
+            incoming[dest] -= 1
+            _put(arcs_in, incoming[dest], source[arc] - first, at, weight)
+            _put(arcs_out, arc, dest, at, weight)
+        for pdf in record.pdfs:
+            place[pdf], used_pdfs[pdf] = -1, True
 
         header[4], header[5] = cells, scores
-        cells += _bound_states(record)
-        scores += len(record.pdfs) * (len(record.lowest) - 1)
+        cells += _bound_states(record, source, first)
+        scores += used * (len(record.lowest) - 1)
     return max(cells, scores)
 
 
+@numba.njit(inline="always")
+def _put(arcs: np.ndarray, arc: int, state: int, place: int, weight: int) -> None:
+    arcs[np.uint32(3 * arc)], arcs[np.uint32(3 * arc + 1)], arcs[np.uint32(3 * arc + 2)] = (
+        state,
+        place,
+        weight,
+    )
+
+
 @numba.njit(cache=True, nogil=True)
-def _bound_states(record: Record) -> int:
-    """Fill in `lowest` and `cells`, and return the number of cells."""
-    states = len(record.final)
-    lowest_from, end_before = np.zeros(states + 1, np.int64), np.zeros(states + 1, np.int64)
-    lowest_from[states] = states
-    for state in range(states):  # one past the highest state that the states up to this one lead to
-        end_before[state + 1] = end_before[state]
-        for arc in range(record.outgoing[state], record.outgoing[state + 1]):
-            end_before[state + 1] = max(end_before[state + 1], record.arcs_out[3 * arc] + 1)
-    for state in range(states - 1, -1, -1):  # the lowest that the states from this one on lead to
-        lowest_from[state] = lowest_from[state + 1]
-        for arc in range(record.outgoing[state], record.outgoing[state + 1]):
-            lowest_from[state] = min(lowest_from[state], record.arcs_out[3 * arc])
+def _bound_states(record: Record, source: np.ndarray, first: int) -> int:
+    """Fill in `lowest` and `cells`, and return the number of cells. Arc i leaves `source[i] - first`."""
+    states, arcs, lowest, end = len(record.final), record.arcs_out, len(record.final), 0
+    # The lowest state that the states from this one on lead to; one past the highest for those before it.
+    lowest_from, end_before = np.full(states + 1, states, np.int32), np.zeros(states + 1, np.int32)
+    for arc in range(len(source)):
+        back = np.uint32(len(source) - 1 - arc)
+        end, lowest = max(end, arcs[3 * arc] + 1), min(lowest, arcs[np.uint32(3 * back)])
+        end_before[np.uint32(source[arc] - first + 1)], lowest_from[np.uint32(source[back] - first)] = (
+            end,
+            lowest,
+        )
+    lowest, end = states, 0
+    for state in range(states):  # for the states with no arcs
+        back = np.uint32(states - 1 - state)
+        end, lowest = max(end, end_before[state + 1]), min(lowest, lowest_from[back])
+        end_before[state + 1], lowest_from[back] = end, lowest
     lowest, end, cells = 0, min(states, 1), 0
     for t in range(len(record.lowest)):
         cells += max(end - lowest, 0)

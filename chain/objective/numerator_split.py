@@ -12,7 +12,7 @@ import numpy as np
 from chain.errors import DataError
 from chain.graph.fst_batch import FstBatch, ranges
 from chain.graph.supervision import Supervision
-from chain.io.fst import Fst, offsets_of
+from chain.io.fst import ARC, Fst, offsets_of
 
 TOLERANCE = 1e-2  # between copies of a cost; OpenFst's epsilon removal rounds to 1/1024
 
@@ -28,7 +28,7 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
     )
     times = np.zeros(fst.num_states, np.int64)
     joints = np.arange(count + 1) * supervision.frames_per_sequence
-    if fst.num_arcs == 0 or not _find_times(fst.offsets, fst.arcs["nextstate"].copy(), times):
+    if fst.num_arcs == 0 or not _find_times(fst.offsets, words_of(fst.arcs), times):
         raise problem
     begins, ends = np.searchsorted(times, joints), np.searchsorted(times, joints, "right")
     if times[-1] != joints[-1] or (costs := _joint_costs(fst, begins[:-1], ends[:-1])) is None:
@@ -36,29 +36,72 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
 
     # A sequence takes the last state of the joint before it, and all states to the end of the next joint.
     starts, sizes = ends[:-1] - 1, np.diff(ends) + 1
-    states, state_offsets = ranges(starts, sizes), offsets_of(sizes)
-    is_last = times[states] == np.repeat(joints[1:], sizes)
     costs[begins[-1] :] = fst.final[begins[-1] :]
-    degrees = np.where(is_last, 0, np.diff(fst.offsets)[states])
-    arcs = fst.arcs.take(ranges(fst.offsets[states], degrees))
+    state_offsets, num_arcs = offsets_of(sizes), int((fst.offsets[begins[1:]] - fst.offsets[starts]).sum())
+    size = state_offsets[-1]
     batch = FstBatch(
-        state_offsets, offsets_of(degrees), arcs, np.where(is_last, costs[states], np.float32("inf"))
+        state_offsets,
+        np.zeros(size + 1, np.int64),
+        np.empty(num_arcs, ARC),
+        np.full(size, np.inf, np.float32),
     )
-    arcs["nextstate"] -= batch.for_arcs(starts).astype(np.int32)
+    parts = batch.offsets, words_of(batch.arcs), batch.final
+    _copy_sequences(fst.offsets, words_of(fst.arcs), costs, starts, begins[1:], ends[1:], *parts)
     return batch
 
 
+def words_of(arcs: np.ndarray) -> np.ndarray:
+    """`ARC` [A] as int32 [A, 4]; a view, if they are contiguous."""
+    return np.ascontiguousarray(arcs).view(np.int32).reshape(-1, 4)
+
+
 @numba.njit(cache=True, nogil=True)
-def _find_times(offsets: np.ndarray, nextstate: np.ndarray, times: np.ndarray) -> bool:
+def _find_times(offsets: np.ndarray, arcs: np.ndarray, times: np.ndarray) -> bool:
     """Fill in each state's time. False unless it has exactly one, and times never fall."""
-    for state in range(len(times)):
-        if state > 0 and times[state] < max(times[state - 1], 1):
+    advances, state = np.zeros(len(arcs) + 1, np.uint32), 0
+    for start in offsets[1:]:
+        advances[np.uint64(start)] += 1
+    for arc in range(len(arcs)):
+        state += advances[arc]
+        dest, time = np.uint32(arcs[arc, 3]), times[np.uint32(state)] + 1
+        if (dest <= state) | ((times[dest] != 0) & (times[dest] != time)):
             return False
-        for dest in nextstate[offsets[state] : offsets[state + 1]]:
-            if dest <= state or (times[dest] != 0 and times[dest] != times[state] + 1):
-                return False
-            times[dest] = times[state] + 1
-    return True
+        times[dest] = time
+    falls = False
+    for state in range(1, len(times)):
+        falls |= times[state] < max(times[state - 1], 1)
+    return not falls
+
+
+@numba.njit(cache=True, nogil=True)
+def _copy_sequences(
+    offsets: np.ndarray,
+    arcs: np.ndarray,
+    costs: np.ndarray,
+    starts: np.ndarray,
+    begins: np.ndarray,
+    ends: np.ndarray,
+    new_offsets: np.ndarray,
+    new_arcs: np.ndarray,
+    final: np.ndarray,
+) -> None:
+    """Sequence n has the states from starts[n] up to ends[n]; from begins[n], final and with no arcs."""
+    first = 0
+    for n in range(len(starts)):
+        own, done = arcs[offsets[starts[n]] : offsets[begins[n]]], new_offsets[first]
+        copy, old_ends, new_ends = (
+            new_arcs[done:],
+            offsets[starts[n] + 1 : ends[n] + 1],
+            new_offsets[first + 1 :],
+        )
+        for arc in range(len(own)):
+            for word in range(4):
+                copy[arc, word] = own[arc, word] - (word == 3) * starts[n]
+        for state in range(len(old_ends)):
+            new_ends[state] = done + min(old_ends[state] - offsets[starts[n]], len(own))
+        for state in range(begins[n], ends[n]):
+            final[first + state - starts[n]] = costs[state]
+        first += len(old_ends)
 
 
 def _joint_costs(fst: Fst, begins: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
