@@ -36,6 +36,9 @@ __device__ __forceinline__ T* own(T* array) {
   return array + threadIdx.x;
 }
 
+__device__ __forceinline__ void store_once(float* address, float value) { __stcs(address, value); }
+__device__ __forceinline__ void store_once(bf16* address, bf16 value) { __stcs(&address->bits, value.bits); }
+
 struct Graph {
   ArcStream matrices[2];  // W and its transpose
   const uint2* links;     // entry pdf | loop pdf << 16, and the loop's weight
@@ -199,9 +202,9 @@ struct Sweep {
       const int* count = counts(table) + j * PDFS + threadIdx.x;
       DERIV* deriv = own(frame[j].deriv);
       if (!target.accumulate) {
-        FOR_PDFS(k, pdf) __stcs(deriv + pdf, from_float<DERIV>(derivative(count[pdf], read[j][k])));
+        FOR_PDFS(k, pdf) store_once(deriv + pdf, from_float<DERIV>(derivative(count[pdf], read[j][k])));
       } else {
-        FOR_PDFS(k, pdf) __stcs(deriv + pdf, from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]));
+        FOR_PDFS(k, pdf) store_once(deriv + pdf, from_float<DERIV>(read[j][k] + derivative.by_count * count[pdf]));
       }
     }
   }
