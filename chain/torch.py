@@ -26,7 +26,7 @@ from chain.graph.supervision import Supervision
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io.fst import Fst, read_fst
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.eager import Scored, Target, rescale, score
+from chain.objective.loss import Loss, backward
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, Shape
 from cudamatrix.errors import DeviceError, ShapeError
@@ -177,78 +177,56 @@ class ChainLoss(torch.nn.Module):
         scores = _dense(output, frames, batch_major)
         xent = None if xent_output is None else _dense(xent_output, frames, batch_major)
         wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent)]
-        expected = (supervision.weight * int(supervision.lengths.sum()) or 1) if reduction == "mean" else 1
-        call = _Call(self.opts, self.graph, supervision, batch_major, -1 / expected, wanted)
-        loss, self.totals = _Objective.apply(scores, xent, call)
-        if reduction == "mean":  # dropped sequences make the weight less than was expected
-            weight = self.totals[2]
-            loss = loss * (expected / weight.where(weight != 0, 1))
-        return loss.float()
+        loss = Loss(self.opts, self.graph, supervision, reduction == "mean", batch_major)
+        value, self.totals = _Function.apply(scores, xent, loss, wanted)
+        return value
 
 
-class _Call(NamedTuple):
-    """The derivatives are written times `factor`, so that as a rule the backward pass need not touch them."""
-
-    opts: ChainTrainingOptions
-    graph: DenominatorGraph
-    supervision: Supervision
-    batch_major: bool
-    factor: float
-    wanted: list[bool]  # the derivatives by the output and by the xent output
-
-    def run(self, output: torch.Tensor) -> tuple[Scored, list[torch.Tensor | None]]:
-        derivs = [torch.empty_like(output) if want else None for want in self.wanted]
-        factors = self.factor, self.factor * self.opts.xent_regularize
-        targets = (Target(d if d is None else _matrix(d), f) for d, f in zip(derivs, factors, strict=True))
-        scored = score(
-            self.opts, self.graph, self.supervision, _matrix(output), *targets, batch_major=self.batch_major
-        )
-        return scored, derivs
-
-
-class _Objective(torch.autograd.Function):
-    """(factor * (objf + l2_term + xent_regularize * xent_objf), totals), in float64."""
+class _Function(torch.autograd.Function):
+    """A `Loss`'s value and totals. wanted: whether each output needs its derivative."""
 
     @staticmethod
     def forward(
-        ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None, call: _Call
+        ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None, loss: Loss, wanted: list[bool]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        with _on_torchs_stream(output.device):
-            scored, ctx.derivs = call.run(output)
-            totals = torch.from_dlpack(scored.totals)
-            total = totals[0] + totals[1]
-            if xent_output is not None:
-                objfs = totals.new_empty(len(output))
-                scored.numerator.dot(
-                    scored.scales, _matrix(xent_output), _view(objfs, len(objfs), np.float64)
-                )
-                total.add_(objfs.sum(), alpha=call.opts.xent_regularize)
-        ctx.call = call
+        ctx.loss, ctx.wanted = loss, wanted
+        value, totals = _evaluate(ctx, output, xent_output)
         ctx.save_for_backward(output)
         ctx.mark_non_differentiable(totals)
         ctx.set_materialize_grads(False)
-        return total * call.factor, totals
+        return value, totals
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
         """It gives the derivatives away, so a second pass over a retained graph computes them again."""
+        if ctx.pending is None:
+            _evaluate(ctx, ctx.saved_tensors[0], None)
+        (derivs, matrices, correction), ctx.pending = ctx.pending, None
         with _on_torchs_stream(gradient.device):
-            derivs, ctx.derivs = ctx.derivs or ctx.call.run(*ctx.saved_tensors)[1], None
-            for deriv in derivs:
-                if deriv is not None:
-                    rescale(_view(deriv, deriv.numel()), _view(gradient, 1, np.float64))
-        return *derivs, None
+            backward(matrices, _view(gradient, 1), correction)
+        return *derivs, None, None
+
+
+def _evaluate(
+    ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    def matrix(tensor: torch.Tensor) -> CuMatrix:
+        return CuMatrix(_view(tensor, (tensor.shape[0] * tensor.shape[1], tensor.shape[2])))
+
+    with _on_torchs_stream(output.device):
+        derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
+        xent, *matrices = (None if tensor is None else matrix(tensor) for tensor in (xent_output, *derivs))
+        value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
+        results = _view(value, 1), _view(totals, 4, np.float64)
+        ctx.pending = derivs, matrices, ctx.loss.forward(matrix(output), xent, matrices, *results)
+    return value, totals
 
 
 def _dense(tensor: torch.Tensor, frames: int, batch_major: bool) -> torch.Tensor:
     """The first `frames` of [N, T, pdfs], in float32 and in that order in memory. Copied only if need be."""
     tensor = (tensor if tensor.shape[1] == frames else tensor[:, :frames]).float()
     return tensor.contiguous() if batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
-
-
-def _matrix(tensor: torch.Tensor) -> CuMatrix:
-    return CuMatrix(_view(tensor, (tensor.shape[0] * tensor.shape[1], tensor.shape[2])))
 
 
 def _view(tensor: torch.Tensor, shape: Shape, dtype: type = np.float32) -> Array:

@@ -11,6 +11,7 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
+from struct import pack
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ NVRTC_OPTIONS = ("--std=c++17",)
 
 Define = int | float | str
 Extent = int | tuple[int, ...]
+Struct = np.ndarray  # of one opaque element
 
 _INCLUDE = re.compile(r'^#include "(.+)".*$', re.MULTILINE)
 _C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16", "int32": "int", "int64": "long long"}
+_CODES = {int: "i", bool: "i", np.int32: "i", np.int64: "i", float: "f", np.uint64: "Q", type(None): "Q"}
 _SCALARS: dict[type, Callable[[Any], Any]] = {
     int: np.int32,
     bool: np.int32,
@@ -62,9 +65,34 @@ def _argument(value: Any) -> Any:
     if isinstance(value, np.void):
         return np.asarray(value)
     value = getattr(value, "array", value)
-    if isinstance(value, np.ndarray) and value.dtype.names is None:
+    if isinstance(value, np.ndarray) and (value.size != 1 or value.dtype.type is not np.void):
         raise TypeError(f"a kernel was given a host array of shape {value.shape}; upload it first")
     return value
+
+
+def struct(*members: Any) -> Struct:
+    """A C struct to pass by value, of int, float, pointers, and other structs that hold pointers.
+
+    A pointer is a device array, a `CuMatrix`, None, or an address as `np.uint64`.
+    """
+    layout, values = "", []
+    for value in members:
+        if code := _CODES.get(type(value)):
+            value = value or 0
+        elif type(value) is np.ndarray:
+            code, value = f"0Q{value.nbytes}s", value.tobytes()
+        else:
+            code, value = "Q", getattr(value, "array", value).data.ptr
+        layout += code
+        values.append(value)
+    packed = pack(layout + "0Q" * ("Q" in layout), *values)
+    return np.frombuffer(packed, _opaque(len(packed)))
+
+
+@functools.cache
+def _opaque(size: int) -> np.dtype:
+    """A launch takes several times as long for a record whose fields CuPy can see."""
+    return np.dtype((np.void, size))
 
 
 @functools.cache

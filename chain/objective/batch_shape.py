@@ -1,11 +1,11 @@
-"""Which row of a minibatch's matrices is which frame, and the structs that tell a kernel such things."""
+"""Which row of a minibatch's matrices is which frame."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cudamatrix.device import Array
+from cudamatrix.kernel import Struct, struct
 from cudamatrix.matrix import CuMatrix
 
 
@@ -26,29 +26,8 @@ class BatchShape(NamedTuple):
         frame_step, sequence_step = self.steps
         return matrix.array[sequence * sequence_step :: frame_step][: self.num_frames]
 
-    def struct(self, output: CuMatrix, lengths: Array) -> np.void:
+    def struct(self, output: CuMatrix, lengths: Array) -> Struct:
         """`Minibatch` of kernels/minibatch.cuh."""
         return struct(
             output, lengths, output.stride, output.num_cols, self.num_sequences, self.num_frames, *self.steps
         )
-
-
-def struct(*members: Any) -> np.void:
-    """A C struct to pass to a kernel: of int, float, other structs, and device arrays or None as pointers."""
-    kinds, values = zip(*map(_member, members), strict=True)
-    return np.array([values], _struct_type(kinds))[0]
-
-
-def _member(value: Any) -> tuple[Any, Any]:
-    if isinstance(value, np.void):
-        return value.dtype, value
-    if isinstance(value, float):
-        return np.float32, value
-    if isinstance(value, int | np.integer):
-        return np.int32, value
-    return np.uint64, 0 if value is None else getattr(value, "array", value).data.ptr
-
-
-@functools.cache
-def _struct_type(kinds: tuple[Any, ...]) -> np.dtype:
-    return np.dtype([("", kind) for kind in kinds], align=True)

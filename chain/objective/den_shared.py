@@ -17,19 +17,21 @@ writes the finished derivative. Each time is saved once and read once.
 """
 
 from collections.abc import Callable
+from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chain.objective.arc_stream import NONE, STEP_BYTES, WEIGHT_RANGE, accesses, arc_stream
 from chain.objective.banks import WARP, lanes_by_accesses, order_by_pdfs
-from chain.objective.batch_shape import BatchShape, struct
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
 from chain.objective.derivative import Derivative
 from chain.objective.numerator import KERNELS
 from chain.objective.row_blocks import RowBlocks, row_blocks
 from cudamatrix.device import Array, Device
-from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel
+from cudamatrix.kernel import Kernel, Struct, c_type, ceil_div, load_kernel, struct
 from cudamatrix.matrix import CuMatrix
 
 STATIC_SHARED_BYTES = 2048
@@ -52,7 +54,7 @@ class Shape(NamedTuple):
 
 
 class Layout(NamedTuple):
-    matrices: tuple[np.void, np.void]
+    matrices: tuple[Struct, Struct]
     links: Array
     initial: Array
     shared_bytes: int
@@ -90,30 +92,38 @@ class SharedDenominator:
         self._layout = layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
         self._leak = leak
         self._threads, self._grid = shape.threads, (ceil_div(num_sequences, shape.sequences), 2)
-        self._defines = {name.upper(): value for name, value in shape._asdict().items()}
+        self._shape = shape
         self.log_probs, self.squares = (
             allocate(num_sequences, np.float64),
             allocate(num_sequences, np.float64),
         )
         sizes = ((num_frames + 3) * shape.states, num_frames + 3, 1, 2 * shape.threads // WARP)
-        self._workspace = [allocate(num_sequences * size, np.float32) for size in sizes]
-        self._history = struct(*self._workspace, self.log_probs)
+        self._workspace = allocate(num_sequences * sum(sizes), np.float32)
+        starts = accumulate(
+            (4 * num_sequences * size for size in sizes[:-1]), initial=self._workspace.data.ptr
+        )
+        self._history = struct(*map(np.uint64, starts), self.log_probs)
         self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         arguments = self._graph, self._batch.struct(output, lengths), self._history
-        self._kernel("den_to_middle")(
+        _kernel(self._shape, "den_to_middle")(
             self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes
         )
-        self._kernel("den_meet")(len(lengths), self._threads, *arguments[1:], self._leak, self.squares)
+        _kernel(self._shape, "den_meet")(
+            len(lengths), self._threads, *arguments[1:], self._leak, self.squares
+        )
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         arguments = self._graph, self._batch.struct(output, lengths), self._history, target.struct()
-        kernel = self._kernel("den_from_middle", c_type(target.deriv.dtype))
+        kernel = _kernel(self._shape, "den_from_middle", c_type(target.deriv.dtype))
         kernel(self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes)
 
-    def _kernel(self, name: str, deriv: str = "float") -> Kernel:
-        return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **self._defines)
+
+@cache
+def _kernel(shape: Shape, name: str, deriv: str = "float") -> Kernel:
+    defines = {field.upper(): value for field, value in shape._asdict().items()}
+    return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **defines)
 
 
 def _weights_fit(graph: FactoredGraph) -> bool:

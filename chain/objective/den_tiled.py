@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chain.objective.batch_shape import BatchShape, struct
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
 from chain.objective.derivative import Derivative
 from chain.objective.numerator import KERNELS
 from chain.objective.row_blocks import RowBlocks, blocked_graph
 from cudamatrix.device import Array, Device
-from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel
+from cudamatrix.kernel import Kernel, Struct, c_type, ceil_div, load_kernel, struct
 from cudamatrix.matrix import CuMatrix
 
-ROWS, LANES, THREADS, TILE, PDFS_PER_BLOCK = 16, 2, 256, 32, 256  # as in the kernels
+ROWS, LANES, THREADS, TILE, PDFS_PER_BLOCK = 8, 4, 256, 32, 256  # as in the kernels
 LONG_BLOCK = 128  # entries; a longer block of rows is shared among a whole thread block
 MAX_VECTOR = 2**30  # states or pdfs times sequences, which the kernels index with 32 bits
-EXTRA: dict = {}
+SOURCE = KERNELS / "den_tiled.cu"
 
 
 class Matrix(NamedTuple):
@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
     def thread_blocks(self, height: int) -> int:
         return self.num_long + ceil_div(self.num_blocks - self.num_long, height)
 
-    def struct(self) -> np.void:
+    def struct(self) -> Struct:
         return struct(*self.arrays, self.num_blocks, self.num_long)
 
 
@@ -64,7 +64,6 @@ class TiledDenominator:
             ),
             "squares": num_frames * chunks,
             "entered": 2 * states,
-            "looped": states,
             "leaked": 1,
             "counts": num_frames * graph.num_pdfs,
         }
@@ -101,7 +100,7 @@ class TiledDenominator:
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
         kernel(*self._transposition, *self._common, batch, self.log_probs, target.struct())
 
-    def _step(self, name: str, matrix: Matrix, sums: str, *more: np.void) -> Callable[[int, int], None]:
+    def _step(self, name: str, matrix: Matrix, sums: str, *more: Struct) -> Callable[[int, int], None]:
         """A function that runs one frame, and adds its partial sums up into a row of the array `sums`."""
         kernel, add_up, arguments = (
             _kernel(name),
@@ -126,7 +125,7 @@ class TiledDenominator:
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:
-    return load_kernel(KERNELS / "den_tiled.cu", name, ROWS=ROWS, LANES=LANES, DERIV=deriv, **EXTRA)
+    return load_kernel(SOURCE, name, DERIV=deriv)
 
 
 def _layout(graph: FactoredGraph, device: Device) -> tuple[Matrix, Matrix]:

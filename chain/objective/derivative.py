@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
-from chain.objective.batch_shape import struct
 from chain.objective.numerator import NumeratorComputation
 from cudamatrix.device import Array
+from cudamatrix.kernel import Struct, struct
 from cudamatrix.matrix import CuMatrix
 
 
@@ -40,7 +38,7 @@ class Derivative:
         elif self.posteriors is not None:
             self.posteriors.set_zero()
 
-    def struct(self) -> np.void:
+    def struct(self) -> Struct:
         """`Derivative` of kernels/derivative.cuh."""
         numerator = (self.numerator.data, self.numerator.occupancy) if self.numerator else (None, None)
         strides = self.deriv.stride, self.posteriors.stride if self.posteriors else 0

@@ -16,12 +16,11 @@ from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import denominator_pass
 from chain.objective.derivative import Derivative
-from chain.objective.numerator import KERNELS, NumeratorComputation
-from chain.objective.numerator_batch import NumeratorBatch, checked_deriv_weights, sections
+from chain.objective.numerator import NumeratorComputation
+from chain.objective.numerator_batch import NumeratorBatch, checked_deriv_weights
 from chain.objective.objective import add_up, check_matrices
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, device_of
-from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
 
@@ -32,12 +31,6 @@ class Target(NamedTuple):
     factor: float = 1.0
 
 
-class Scored(NamedTuple):
-    totals: Array  # float64: objf, l2_term, weight, dropped sequences
-    scales: Array  # each sequence's weight; 0 if it was dropped
-    numerator: NumeratorComputation
-
-
 def score(
     opts: ChainTrainingOptions,
     graph: DenominatorGraph,
@@ -45,50 +38,44 @@ def score(
     output: CuMatrix,
     deriv: Target,
     xent_deriv: Target,
+    totals: Array,
     *,
     deriv_weights: ArrayLike | None = None,
     batch_major: bool = False,
-) -> Scored:
-    """On the current device, which holds the matrices. It does not wait for a GPU."""
+) -> tuple[Array, NumeratorComputation]:
+    """Fill the targets, and `totals` as `ChainObjective` does, on the current device and without waiting.
+
+    Returns each sequence's weight, which is 0 if it was dropped, and the numerators' occupancies.
+    """
     device, count = output.device, supervision.num_sequences
     shape = BatchShape(count, supervision.frames_per_sequence, batch_major)
     check_matrices(graph, shape, output, deriv.matrix, xent_deriv.matrix)
     row_weights = checked_deriv_weights(deriv_weights, supervision)
 
-    lengths = device.xp.asarray(supervision.lengths)
+    head = np.full((2, count), deriv.factor * supervision.weight, np.float32)
+    head.view(np.int32)[0] = supervision.lengths
+    head = device.xp.asarray(head)
+    lengths = head[0].view(np.int32)
     denominator = denominator_pass(graph, float(opts.leaky_hmm_coefficient), device, shape, device.empty)
     denominator.forward(output, lengths)
     row_weights = None if row_weights is None else device.xp.asarray(row_weights)
     if deriv.matrix is not None:
-        scales = device.xp.asarray(np.full(count, deriv.factor * supervision.weight, np.float32))
         penalties = opts.l2_regularize, deriv.factor * opts.out_of_range_regularize
-        target = Derivative(deriv.matrix, scales, None, xent_deriv.matrix, row_weights, *penalties)
+        target = Derivative(deriv.matrix, head[1], None, xent_deriv.matrix, row_weights, *penalties)
         denominator.backward(output, lengths, target)
     elif xent_deriv.matrix is not None:
         xent_deriv.matrix.set_zero()
 
-    batch = NumeratorBatch.from_supervision(supervision)
+    batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
     graph.check(batch)
     data = device.xp.asarray(batch.data)
     numerator = NumeratorComputation(device, shape, batch.capacity, device.empty)
     numerator.run(data, lengths, output)
-    scored = Scored(device.empty(4, np.float64), device.empty(count), numerator)
-    parts = sections(data, count, shape.num_frames)
-    add_up(parts, numerator, denominator, opts.l2_regularize, scored.scales, scored.totals)
+    add_up(numerator, denominator, opts.l2_regularize, scales := device.empty(count), totals)
     for matrix, factor in (deriv, xent_deriv):
         if matrix is not None:
-            numerator.add_occupancy(factor, scored.scales, row_weights, matrix)
-    return scored
-
-
-def rescale(values: Array, factor: Array) -> None:
-    """values *= factor, for float32 [size] and float64 [1] on the current device. A factor of 1 is free."""
-    device = device_of(values)
-    if device.is_gpu:
-        kernel = load_kernel(KERNELS / "rescale.cu", "rescale")
-        kernel(8 * device.num_multiprocessors, 256, values, np.int64(values.size), factor)
-    elif (scale := np.float32(factor[0])) != 1:
-        values *= scale
+            numerator.add_occupancy(factor, scales, row_weights, matrix)
+    return scales, numerator
 
 
 @dataclass(frozen=True)
@@ -121,6 +108,7 @@ def compute_chain_objf_and_deriv(
         deriv_weights = device_of(deriv_weights).to_host(deriv_weights)
     with output.device.selected():
         matrices = [CuMatrix(output.device.empty(output.shape)) for _ in range(2)]
-        scored = score(opts, graph, supervision, output, *map(Target, matrices), deriv_weights=deriv_weights)
+        deriv, xent_deriv, totals = *map(Target, matrices), output.device.empty(4, np.float64)
+        score(opts, graph, supervision, output, deriv, xent_deriv, totals, deriv_weights=deriv_weights)
     results = (matrix if isinstance(nnet_output, CuMatrix) else matrix.array for matrix in matrices)
-    return ChainResult(*scored.totals, *results)
+    return ChainResult(totals[0], totals[1], totals[2], totals[3], *results)

@@ -23,6 +23,7 @@ from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
 
 KERNELS = Path(__file__).parent / "kernels"
+SOURCE = KERNELS / "numerator.cu"
 ONE = 2.0**30
 NEGLIGIBLE = -25.0  # the log of a ratio that changes neither a sum in float32 nor an occupancy
 
@@ -38,17 +39,17 @@ class NumeratorComputation:
         self.log_probs = allocate(shape.num_sequences, np.float64)
         self.occupancy = allocate(capacity.cells, np.int32)
         if device.is_gpu:
-            self._workspace = [
-                allocate(capacity.cells, kind) for kind in (np.float32, np.float64, np.float64)
-            ]
+            self._workspace = allocate(5 * capacity.cells, np.float32)
+            starts = (self._workspace.data.ptr + 4 * words * capacity.cells for words in (4, 0, 2))
+            self._parts = tuple(map(np.uint64, starts))  # float32 scores, and float64 alphas and betas
 
     def run(self, data: Array, lengths: Array, output: CuMatrix) -> None:
         """Fill `log_probs` and `occupancy`. `data` is a `NumeratorBatch`'s array, on the device."""
         self.data, self._lengths, count = data, lengths, len(lengths)
         if self._device.is_gpu:
             self._batch = self._shape.struct(output, lengths)
-            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_forward_backward")
-            kernel(count, self._threads, self._batch, data, *self._workspace, self.occupancy, self.log_probs)
+            kernel = load_kernel(SOURCE, "numerator_forward_backward")
+            kernel(count, self._threads, self._batch, data, *self._parts, self.occupancy, self.log_probs)
             return
 
         def run_sequences(start: int, stop: int) -> None:
@@ -62,7 +63,7 @@ class NumeratorComputation:
     def write_posteriors(self, scales: Array, posteriors: CuMatrix) -> None:
         """posteriors = scales[n] * occupancy."""
         if self._device.is_gpu:
-            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_posteriors")
+            kernel = load_kernel(SOURCE, "numerator_posteriors")
             kernel(
                 posteriors.num_rows,
                 128,
@@ -80,7 +81,7 @@ class NumeratorComputation:
     def dot(self, scales: Array, matrix: CuMatrix, sums: Array) -> None:
         """sums[n] = scales[n] * (occupancy . matrix). Elements with no occupancy are ignored, even NaN."""
         if self._device.is_gpu:
-            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_dot")
+            kernel = load_kernel(SOURCE, "numerator_dot")
             batch = self._shape.struct(matrix, self._lengths)
             kernel(len(sums), 1024, batch, self.data, self.occupancy, scales, sums)
             return
@@ -96,7 +97,7 @@ class NumeratorComputation:
     ) -> None:
         """matrix += factor * row_weights[t * N + n] * scales[n] * occupancy; a scale of 0 clears the rows."""
         if self._device.is_gpu:
-            kernel = load_kernel(KERNELS / "numerator.cu", "numerator_add")
+            kernel = load_kernel(SOURCE, "numerator_add")
             terms = self.occupancy, float(factor), scales, row_weights
             kernel(matrix.num_rows, 64, self._batch, self.data, *terms, matrix, matrix.stride)
             return

@@ -17,6 +17,7 @@ Floats are stored as their bits. kernels/numerator.cu reads the same layout.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,7 +27,6 @@ from numpy.typing import ArrayLike
 
 from chain.errors import DataError
 from chain.graph.supervision import Supervision
-from chain.io.fst import offsets_of
 from chain.objective.numerator_split import sequence_graphs, words_of
 from cudamatrix.device import Array
 
@@ -76,38 +76,36 @@ class NumeratorBatch:
 
     @classmethod
     def from_supervision(
-        cls, supervision: Supervision, deriv_weights: ArrayLike | None = None
+        cls,
+        supervision: Supervision,
+        deriv_weights: ArrayLike | None = None,
+        *,
+        empty: Callable[[int, type], np.ndarray] = np.empty,
     ) -> NumeratorBatch:
         """deriv_weights: [T * N], time-major; None or empty means ones. A sequence of length 0 is ignored."""
-        graphs, lengths, source = sequence_graphs(supervision), supervision.lengths, supervision.source
-        count, frames, labels = (
+        graphs, lengths, num_pdfs = sequence_graphs(supervision), supervision.lengths, supervision.label_dim
+        count, frames, arcs = (
             supervision.num_sequences,
             supervision.frames_per_sequence,
-            graphs.arcs["ilabel"],
+            words_of(graphs.arcs),
         )
-        if labels.size and not 1 <= labels.min() <= labels.max() <= supervision.label_dim:
+        offsets = np.asarray(graphs.state_offsets, np.int64), np.asarray(graphs.offsets, np.int64)
+        headers = np.zeros((count, HEADER_WORDS), np.int64)
+        words, lowest, highest = _plan_records(headers, *offsets, arcs, lengths, frames, num_pdfs)
+        if lowest < 1 or highest > num_pdfs:
             raise DataError(
-                f"{source}: the numerator's labels run from {labels.min()} to {labels.max()}, but must be "
-                f"pdf + 1, from 1 to {supervision.label_dim}; make the examples again"
+                f"{supervision.source}: the numerator's labels run from {lowest} to {highest}, but must be "
+                f"pdf + 1, from 1 to {num_pdfs}; make the examples again"
             )
-        states, arcs = np.diff(graphs.state_offsets), np.diff(graphs.offsets[graphs.state_offsets])
-        words = (
-            np.minimum(arcs, supervision.label_dim) + 3 * states + 6 * arcs + 2 * lengths.astype(np.int64) + 5
-        )
-        starts = offsets_of(words) + (HEADER_WORDS + 1 + frames) * count + 1
-        _check_size(4 * starts[-1], supervision)
+        _check_size(4 * words, supervision)
 
-        data = np.zeros(starts[-1], np.int32)
-        parts = sections(data, count, frames)
+        data, weights = empty(words, np.int32), checked_deriv_weights(deriv_weights, supervision)
+        data[: headers.size], data[headers.size :] = headers.ravel(), 0
+        parts, used_pdfs = sections(data, count, frames), np.zeros(num_pdfs, np.bool_)
         parts.lengths[:], parts.weight[:] = lengths, supervision.weight
-        weights = checked_deriv_weights(deriv_weights, supervision)
         parts.deriv_weights[:] = 1 if weights is None else weights
-        headers = data[: HEADER_WORDS * count].reshape(count, HEADER_WORDS)
-        headers[:, 0], headers[:, 2], headers[:, 3] = starts[:-1], states, arcs
-        used_pdfs = np.zeros(supervision.label_dim, np.bool_)
-        offsets = graphs.state_offsets.astype(np.int64), graphs.offsets.astype(np.int64)
-        bits = graphs.final.view(np.int32), words_of(graphs.arcs)
-        needed = max(_write_records(data, *offsets, *bits, used_pdfs), 4 * len(data), _MIN_CELLS)
+        pairs = _write_records(data, *offsets, graphs.final.view(np.int32), arcs, used_pdfs)
+        needed = max(pairs, 4 * words, _MIN_CELLS)
         _check_size(needed, supervision)
         cells = 1 << (needed - 1).bit_length()
         return cls(data, Capacity(cells // 4, cells), count, frames, used_pdfs)
@@ -163,6 +161,29 @@ def read_record(data: np.ndarray, num_sequences: int, sequence: int) -> Record:
         data[outgoing:arcs_out],
         data[arcs_out : arcs_out + arc_words],
     )
+
+
+@numba.njit(cache=True, nogil=True)
+def _plan_records(
+    headers: np.ndarray,
+    state_offsets: np.ndarray,
+    offsets: np.ndarray,
+    arcs: np.ndarray,
+    lengths: np.ndarray,
+    num_frames: int,
+    num_pdfs: int,
+) -> tuple[int, int, int]:
+    """Begin the headers. Returns the size of the batch, and the lowest and highest labels."""
+    words = (HEADER_WORDS + 1 + num_frames) * len(headers) + 1
+    for n in range(len(headers)):
+        first, last = state_offsets[n], state_offsets[n + 1]
+        states, num_arcs = last - first, offsets[last] - offsets[first]
+        headers[n, 0], headers[n, 2], headers[n, 3] = words, states, num_arcs
+        words += min(num_arcs, num_pdfs) + 3 * states + 6 * num_arcs + 2 * lengths[n] + 5
+    lowest = highest = arcs[0, 0] if len(arcs) else 1
+    for arc in range(len(arcs)):
+        lowest, highest = min(lowest, arcs[arc, 0]), max(highest, arcs[arc, 0])
+    return words, lowest, highest
 
 
 @numba.njit(cache=True, nogil=True)

@@ -10,11 +10,12 @@ import numba
 import numpy as np
 
 from chain.errors import DataError
-from chain.graph.fst_batch import FstBatch, ranges
+from chain.graph.fst_batch import FstBatch
 from chain.graph.supervision import Supervision
-from chain.io.fst import ARC, Fst, offsets_of
+from chain.io.fst import ARC
 
 TOLERANCE = 1e-2  # between copies of a cost; OpenFst's epsilon removal rounds to 1/1024
+_MIXER = 0x2545F4914F6CDD1D
 
 
 def sequence_graphs(supervision: Supervision) -> FstBatch:
@@ -22,32 +23,18 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
     if supervision.is_end_to_end or supervision.num_sequences == 1:
         return supervision.graphs
     fst, count = supervision.graphs[0], supervision.num_sequences
-    problem = DataError(
-        f"{supervision.source}: the numerator is not {count} graphs of {supervision.frames_per_sequence} "
-        "frames joined end to end, with states in order of time; merge the examples again"
-    )
-    times = np.zeros(fst.num_states, np.int64)
-    joints = np.arange(count + 1) * supervision.frames_per_sequence
-    if fst.num_arcs == 0 or not _find_times(fst.offsets, words_of(fst.arcs), times):
-        raise problem
-    begins, ends = np.searchsorted(times, joints), np.searchsorted(times, joints, "right")
-    if times[-1] != joints[-1] or (costs := _joint_costs(fst, begins[:-1], ends[:-1])) is None:
-        raise problem
-
+    arcs, times = words_of(fst.arcs), np.zeros(fst.num_states, np.int32)
+    joints = np.arange(count + 1, dtype=np.int32) * supervision.frames_per_sequence
+    is_timed = len(arcs) > 0 and _find_times(fst.offsets, arcs, times) and times[-1] == joints[-1]
+    begins, ends, costs = times.searchsorted(joints), times.searchsorted(joints, "right"), fst.final.copy()
+    if not (is_timed and _find_joint_costs(fst.offsets, arcs, begins[:-1], ends[:-1], costs)):
+        raise DataError(
+            f"{supervision.source}: the numerator is not {count} graphs of {supervision.frames_per_sequence} "
+            "frames joined end to end, with states in order of time; merge the examples again"
+        )
     # A sequence takes the last state of the joint before it, and all states to the end of the next joint.
-    starts, sizes = ends[:-1] - 1, np.diff(ends) + 1
-    costs[begins[-1] :] = fst.final[begins[-1] :]
-    state_offsets, num_arcs = offsets_of(sizes), int((fst.offsets[begins[1:]] - fst.offsets[starts]).sum())
-    size = state_offsets[-1]
-    batch = FstBatch(
-        state_offsets,
-        np.zeros(size + 1, np.int64),
-        np.empty(num_arcs, ARC),
-        np.full(size, np.inf, np.float32),
-    )
-    parts = batch.offsets, words_of(batch.arcs), batch.final
-    _copy_sequences(fst.offsets, words_of(fst.arcs), costs, starts, begins[1:], ends[1:], *parts)
-    return batch
+    parts = _copy_sequences(fst.offsets, arcs, costs, ends[:-1] - 1, begins[1:], ends[1:])
+    return FstBatch(parts[0], parts[1], parts[2].ravel().view(ARC), parts[3])
 
 
 def words_of(arcs: np.ndarray) -> np.ndarray:
@@ -74,6 +61,40 @@ def _find_times(offsets: np.ndarray, arcs: np.ndarray, times: np.ndarray) -> boo
 
 
 @numba.njit(cache=True, nogil=True)
+def _find_joint_costs(
+    offsets: np.ndarray, arcs: np.ndarray, begins: np.ndarray, ends: np.ndarray, costs: np.ndarray
+) -> bool:
+    """For each state at a joint, what its arcs cost beyond those of the joint's last state.
+
+    False if they are not such copies. Their order may differ, so they are compared by sums of hashes.
+    """
+    weights = arcs.view(np.float32)
+    for joint in range(len(begins)):
+        degree, hashes, total, mixed, _ = _summary(offsets, arcs, weights, ends[joint] - 1)
+        for state in range(begins[joint], ends[joint]):
+            own_degree, own_hashes, own_total, own_mixed, shares = _summary(offsets, arcs, weights, state)
+            costs[state] = cost = (own_total - total) / max(degree, 1)
+            fits = abs(own_mixed - cost * shares - mixed) <= TOLERANCE * degree**0.5
+            if not (own_degree == degree and own_hashes == hashes and fits):
+                return False
+    return True
+
+
+@numba.njit(inline="always")
+def _summary(
+    offsets: np.ndarray, arcs: np.ndarray, weights: np.ndarray, state: int
+) -> tuple[int, int, float, float, float]:
+    """Sums over a state's arcs: of 1, a hash, the cost, the cost times a share (by the hash), the share."""
+    hashes, total, mixed, shares = 0, 0.0, 0.0, 0.0
+    for arc in range(offsets[state], offsets[state + 1]):
+        key = (arcs[arc, 0] << 32 | arcs[arc, 3]) * _MIXER
+        key = (key ^ key >> 32) * _MIXER
+        share, cost = key / 2.0**63, weights[arc, 2]
+        hashes, total, mixed, shares = hashes + key, total + cost, mixed + share * cost, shares + share
+    return offsets[state + 1] - offsets[state], hashes, total, mixed, shares
+
+
+@numba.njit(cache=True, nogil=True)
 def _copy_sequences(
     offsets: np.ndarray,
     arcs: np.ndarray,
@@ -81,46 +102,26 @@ def _copy_sequences(
     starts: np.ndarray,
     begins: np.ndarray,
     ends: np.ndarray,
-    new_offsets: np.ndarray,
-    new_arcs: np.ndarray,
-    final: np.ndarray,
-) -> None:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Sequence n has the states from starts[n] up to ends[n]; from begins[n], final and with no arcs."""
-    first = 0
+    state_offsets, num_arcs = np.zeros(len(starts) + 1, np.int64), 0
     for n in range(len(starts)):
-        own, done = arcs[offsets[starts[n]] : offsets[begins[n]]], new_offsets[first]
-        copy, old_ends, new_ends = (
-            new_arcs[done:],
-            offsets[starts[n] + 1 : ends[n] + 1],
-            new_offsets[first + 1 :],
-        )
+        state_offsets[n + 1] = state_offsets[n] + ends[n] - starts[n]
+        num_arcs += offsets[begins[n]] - offsets[starts[n]]
+    new_offsets, final = (
+        np.zeros(state_offsets[-1] + 1, np.int64),
+        np.full(state_offsets[-1], np.inf, np.float32),
+    )
+    new_arcs = np.empty((num_arcs, 4), np.int32)
+    for n in range(len(starts)):
+        first, start = state_offsets[n], starts[n]
+        own, done, skipped = arcs[offsets[start] : offsets[begins[n]]], new_offsets[first], offsets[start]
+        copy, old_ends, new_ends = new_arcs[done:], offsets[start + 1 : ends[n] + 1], new_offsets[first + 1 :]
         for arc in range(len(own)):
             for word in range(4):
-                copy[arc, word] = own[arc, word] - (word == 3) * starts[n]
+                copy[arc, word] = own[arc, word] - (word == 3) * start
         for state in range(len(old_ends)):
-            new_ends[state] = done + min(old_ends[state] - offsets[starts[n]], len(own))
+            new_ends[state] = done + min(old_ends[state] - skipped, len(own))
         for state in range(begins[n], ends[n]):
-            final[first + state - starts[n]] = costs[state]
-        first += len(old_ends)
-
-
-def _joint_costs(fst: Fst, begins: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
-    """[states]: for each state at a joint, what its arcs cost beyond those of the joint's last state.
-
-    None if the arcs at a joint are not such copies.
-    """
-    states, last = ranges(begins, ends - begins), np.repeat(ends - 1, ends - begins)
-    degrees = np.diff(fst.offsets)
-    if (degrees[states] != degrees[last]).any():
-        return None
-    owners = np.repeat(states, degrees[states])
-
-    def sorted_arcs(of: np.ndarray) -> np.ndarray:
-        arcs = fst.arcs.take(ranges(fst.offsets[of], degrees[of]))
-        return arcs.take(np.lexsort((arcs["weight"], arcs["ilabel"], arcs["nextstate"], owners)))
-
-    own, model = sorted_arcs(states), sorted_arcs(last)
-    extra, costs = own["weight"] - model["weight"], np.zeros(fst.num_states, np.float32)
-    costs[owners] = extra
-    same = all((own[field] == model[field]).all() for field in ("ilabel", "nextstate"))
-    return costs if same and (np.abs(extra - costs[owners]) < TOLERANCE).all() else None
+            final[first + state - start] = costs[state]
+    return state_offsets, new_offsets, new_arcs, final

@@ -14,7 +14,7 @@ from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import count_frames, denominator_pass
 from chain.objective.derivative import DenominatorPass, Derivative
 from chain.objective.numerator import KERNELS, NumeratorComputation
-from chain.objective.numerator_batch import Capacity, Sections, sections
+from chain.objective.numerator_batch import Capacity, sections
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, Device, describe, device_of
 from cudamatrix.errors import ShapeError
@@ -22,6 +22,7 @@ from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
 NUMERATOR_STREAM = 7
+SOURCE = KERNELS / "totals.cu"
 
 
 class ChainObjective:
@@ -70,7 +71,7 @@ class ChainObjective:
             self._numerator.run(numerators, parts.lengths, output)
         self._denominator.forward(output, parts.lengths)
         self._device.join(NUMERATOR_STREAM)
-        add_up(parts, self._numerator, self._denominator, self._opts.l2_regularize, self.scales, self.totals)
+        add_up(self._numerator, self._denominator, self._opts.l2_regularize, self.scales, self.totals)
         if deriv is not None:
             penalties = self._opts.l2_regularize, self._opts.out_of_range_regularize
             target = Derivative(
@@ -102,15 +103,14 @@ def check_matrices(
             raise ShapeError(f"derivatives are float32 on the CPU, not {describe(result.array)}")
 
 
-def add_up(
-    parts: Sections, num: NumeratorComputation, den: DenominatorPass, l2: float, scales: Array, totals: Array
-) -> None:
+def add_up(num: NumeratorComputation, den: DenominatorPass, l2: float, scales: Array, totals: Array) -> None:
     """Decide which sequences to keep, and fill `scales` and `totals` as `ChainObjective` describes them."""
     if device_of(scales).is_gpu:
-        by_sequence = parts.lengths, num.log_probs, den.log_probs, den.squares
-        kernel = load_kernel(KERNELS / "totals.cu", "chain_totals")
-        kernel(1, 128, len(scales), parts.weight, np.float64(l2), *by_sequence, scales, totals)
+        by_sequence = num.log_probs, den.log_probs, den.squares
+        kernel = load_kernel(SOURCE, "chain_totals")
+        kernel(1, 128, len(scales), num.data, np.float64(l2), *by_sequence, scales, totals)
         return
+    parts = sections(num.data, len(scales), 0)
     present, weight = parts.lengths > 0, float(parts.weight[0])
     kept = present & np.isfinite(num.log_probs) & np.isfinite(den.log_probs)
     scales[:] = weight * kept

@@ -1,5 +1,6 @@
-"""Every kernel in the repository compiles with CuPy's NVRTC, for old and new cards. It needs no GPU."""
+"""Every kernel in the repository compiles with CuPy's NVRTC, for old and new cards and both float types."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,11 @@ SOURCES = sorted(path for package in ("chain", "cudamatrix") for path in (ROOT /
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_kernel_compiles(path):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs CuPy", exc_type=ImportError)
-    for architecture in min(arch for arch in nvrtc.getSupportedArchs() if arch >= 70), 90:
-        program = nvrtc.createProgram(kernel_source(path), path.name, [], [])
+    oldest = min(arch for arch in nvrtc.getSupportedArchs() if arch >= 70)
+    types = re.findall(r"#ifndef (\w+)\n#define \1 float\b", kernel_source(path))
+    variants = [(oldest, {}), (90, {}), *([(90, dict.fromkeys(types, "bf16"))] if types else [])]
+    for architecture, defines in variants:
+        program = nvrtc.createProgram(kernel_source(path, **defines), path.name, [], [])
         try:
             nvrtc.compileProgram(program, [*NVRTC_OPTIONS, *ADDED_BY_CUPY, f"-arch=sm_{architecture}"])
         except nvrtc.NVRTCError:

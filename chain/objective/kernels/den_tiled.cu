@@ -2,32 +2,13 @@
 //
 // Arrays are [state or pdf, sequence], with the sequences padded to `width`. A launch does one frame. A thread
 // owns LANES sequences (x) of one block of ROWS rows (y), so a gather is a run of whole cache lines. The time goes
-// on traffic with the L2 cache, so the blocks are as tall as the registers allow.
+// on memory traffic, so a thread loads 16 bytes at once, and the blocks are as tall as the registers then allow.
 #include "derivative.cuh"
-
-#ifndef ROWS
-#define ROWS 16
-#endif
-#ifndef LANES
-#define LANES 2
-#endif
-#ifndef X_THREADS
-#define X_THREADS 256
-#endif
-#ifndef X_BLOCKS
-#define X_BLOCKS 3
-#endif
-#ifndef X_UNROLL
-#define X_UNROLL 8
-#endif
-#ifndef X_BATCH
-#define X_BATCH 2
-#endif
 
 #define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
 
-constexpr int THREADS = X_THREADS, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = LANES * THREADS;
-constexpr int GATHERS = X_UNROLL, BATCH = X_BATCH;  // entries, and rows, whose loads are in flight together
+constexpr int ROWS = 8, LANES = 4, THREADS = 256, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = LANES * THREADS;
+constexpr int GATHERS = 8, BATCH = 2;  // entries, and rows, whose loads are in flight together
 
 using Lanes = float[LANES];
 
@@ -52,7 +33,6 @@ struct Workspace {
   float* partial;    // [thread block, sequence]: parts of the next total
   float* squares;    // [frame, PDFS_PER_BLOCK pdfs, sequence]
   float* entered;    // [2, state, sequence]: p[entry] * b, for frames of either parity
-  float* looped;     // [state, sequence]: p[loop] * loop_weight * b
   float* leaked;     // [sequence]: initial . beta
   int* counts;       // [frame, pdf, count_column(sequence)]
 };
@@ -64,20 +44,9 @@ __device__ __forceinline__ int count_column(int n, int width) { return n % LANES
 
 template <bool LAST_USE = false>
 __device__ __forceinline__ void load_constant(const float* p, Lanes& v) {
-#if LANES == 4
   const float4* q = reinterpret_cast<const float4*>(p);
-#else
-  const float2* q = reinterpret_cast<const float2*>(p);
-#endif
-#ifdef X_CS
-  const auto w = LAST_USE ? __ldcs(q) : __ldg(q);
-#else
-  const auto w = __ldg(q);
-#endif
-  v[0] = w.x, v[1] = w.y;
-#if LANES == 4
-  v[2] = w.z, v[3] = w.w;
-#endif
+  const float4 w = LAST_USE ? __ldcs(q) : __ldg(q);
+  v[0] = w.x, v[1] = w.y, v[2] = w.z, v[3] = w.w;
 }
 
 // Sums over y, in a fixed order. The threads with y = 0 get the result.
@@ -150,7 +119,7 @@ __device__ __forceinline__ void write_partial(const Graph& graph, const Workspac
   if (threadIdx.y == 0) store(at(work.partial, graph, blockIdx.x), sums);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
   const int width = graph.width;
   Lanes product[ROWS], scale, sums = {};
   const int block = multiply(matrix, work.alphas + (long long)t * graph.num_states * width, width, product);
@@ -187,16 +156,13 @@ struct Count {
   }
   __device__ __forceinline__ void flush(int* row, int width) {
     FOR(k, LANES / 2) {
-#ifdef X_NOATOM
-      if (pairs[k] == 12345678)
-#endif
       atomicAdd(reinterpret_cast<unsigned long long*>(row + count_column(first_sequence() + 2 * k, width)), pairs[k]);
       pairs[k] = 0;
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     den_backward(RowBlocks matrix, Graph graph, Workspace work, Minibatch batch, int t) {
   const int states = graph.num_states, width = graph.width;
   const bool last = t + 1 == batch.num_frames;
@@ -209,34 +175,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
     shift[j] = graph.leak * shift[j] + (n < batch.num_sequences && batch.lengths[n] == t + 1);
   }
   const float *alphas = at(work.alphas, graph, t, states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
-  float *entered = at(work.entered, graph, t % 2, states), *looped = at(work.looped, graph, 0);
+  const float *later_emissions = emissions + !last * graph.num_pdfs * width, *later = at(work.entered, graph, (t + 1) % 2, states);
+  float* entered = at(work.entered, graph, t % 2, states);
   int* counts = work.counts + (long long)t * graph.num_pdfs * width;
   Count loop_count;
-#ifdef X_SMEM
-  static_assert(LANES * THREADS <= STAGED_ENTRIES, "the products fit");
+  // The products wait in shared memory, which frees their registers for loads.
   float* products = reinterpret_cast<float*>(scratch()) + LANES * (threadIdx.y * blockDim.x + threadIdx.x);
   __syncthreads();
   FOR(r, ROWS) store(products + r * LANES * THREADS, product[r]);
 #pragma unroll 1
   for (int group = 0; block >= 0 && group < ROWS / BATCH; ++group) {
-#else
-  if (block >= 0) FOR(group, ROWS / BATCH) {
-#endif
     const int first = block * ROWS + BATCH * group;
-    Lanes stayed[BATCH] = {}, entry[BATCH], loop[BATCH], before[BATCH], after[BATCH];
-#ifdef X_RATIO
-    Lanes later_entry[BATCH], later_loop[BATCH];
-#endif
+    Lanes stayed[BATCH] = {}, entry[BATCH], loop[BATCH], later_entry[BATCH], later_loop[BATCH], before[BATCH], after[BATCH];
     FOR(i, BATCH) {
       const int row = __ldg(matrix.rows + first + i) * width;
       const int2 pdfs = __ldg(matrix.pdfs + first + i);
-#ifdef X_RATIO
-      if (!last) load_constant(at(work.entered, graph, (t + 1) % 2, states) + row, stayed[i]);
-      load_constant(emissions + (!last * graph.num_pdfs + pdfs.x) * width, later_entry[i]);
-      load_constant(emissions + (!last * graph.num_pdfs + pdfs.y) * width, later_loop[i]);
-#else
-      if (!last) load_constant(looped + row, stayed[i]);
-#endif
+      if (!last) load_constant(later + row, stayed[i]);
+      load_constant(later_emissions + pdfs.x * width, later_entry[i]), load_constant(later_emissions + pdfs.y * width, later_loop[i]);
       load_constant(emissions + pdfs.x * width, entry[i]), load_constant(emissions + pdfs.y * width, loop[i]);
       load_constant<true>(alphas + row, before[i]), load_constant<true>(alphas + states * width + row, after[i]);
     }
@@ -244,16 +199,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
       const int row = __ldg(matrix.rows + first + i) * width;
       const int2 pdfs = __ldg(matrix.pdfs + first + i);
       const float4 constants = __ldg(matrix.constants + first + i);
-#ifdef X_SMEM
       Lanes left;
       load(products + (BATCH * group + i) * LANES * THREADS, left);
-#else
-      const Lanes& left = product[BATCH * group + i];
-#endif
       FOR(j, LANES) {
-#ifdef X_RATIO
+        // The self-loop's term follows from p[entry] * b, which saves writing and reading a second vector.
         stayed[i][j] = __fdividef(stayed[i][j], later_entry[i][j]) * later_loop[i][j] * constants.x;
-#endif
         const float b = fminf(left[j] + stayed[i][j] + shift[j], MAX_BETA) * next_scale[j];
         entry[i][j] *= b, loop[i][j] *= constants.x * b;
         sums[j] += entry[i][j] * constants.z + loop[i][j] * constants.y;
@@ -261,9 +211,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, X_BLOCKS)
         after[i][j] = after[i][j] * b - before[i][j];
       }
       store(entered + row, entry[i]);
-#ifndef X_RATIO
-      store(looped + row, loop[i]);
-#endif
       Count entry_count;
       entry_count.add(after[i]), entry_count.flush(counts + pdfs.x * width, width);
       loop_count.add(before[i]);

@@ -1,9 +1,11 @@
 // Decides which sequences to keep, and adds up (objf, l2_term, weight, dropped sequences). One block.
-#include "common.cuh"
+#include "minibatch.cuh"
 
-extern "C" __global__ void chain_totals(int num_sequences, const float* weight, double l2, const int* lengths,
+extern "C" __global__ void chain_totals(int num_sequences, const NumeratorHeader* headers, double l2,
                                         const double* numerators, const double* denominators,
                                         const double* squares, float* scales, double* totals) {
+  const int* lengths = reinterpret_cast<const int*>(headers + num_sequences);
+  const float* weight = reinterpret_cast<const float*>(lengths + num_sequences);
   double sums[4] = {};
   for (int n = threadIdx.x; n < num_sequences; n += blockDim.x) {
     const double objf = numerators[n] - denominators[n];

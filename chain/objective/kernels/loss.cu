@@ -1,0 +1,24 @@
+// The scalar arithmetic of a loss, and of its backward pass; see loss.py.
+#include "common.cuh"
+
+// One block. `expected` is 0 for a sum.
+extern "C" __global__ void loss_value(const double* totals, const double* xent_objfs, int count, double xent_regularize,
+                                      double expected, float* loss, float* correction) {
+  double xent = 0;
+  for (int n = threadIdx.x; xent_objfs && n < count; n += blockDim.x) xent += xent_objfs[n];
+  xent = block_sum(xent);
+  if (threadIdx.x > 0) return;
+  const double weight = expected != 0 && totals[2] != 0 ? totals[2] : 1;
+  *loss = -(totals[0] + totals[1] + xent_regularize * xent) / weight;
+  *correction = expected != 0 ? expected / weight : 1;
+}
+
+// As a rule the scale is 1, which only the device knows, and then nothing is touched.
+extern "C" __global__ void loss_rescale(float* first, float* second, long long size, const float* gradient, const float* correction) {
+  const float scale = *gradient * *correction;
+  float* values = blockIdx.y ? second : first;
+  if (scale == 1 || !values) return;
+  const long long step = (long long)gridDim.x * blockDim.x;
+#pragma unroll 4
+  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step) values[i] *= scale;
+}
