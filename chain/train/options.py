@@ -7,7 +7,6 @@ from typing import Literal
 from chain.data.check import CheckOptions
 from chain.data.front_end import FrontEndOptions
 from chain.errors import OptionError
-from chain.graph.phone_lm import PhoneLmOptions
 from chain.nnet.device_nnet import PRECISION_HELP, Precision
 from chain.objective.options import ChainTrainingOptions
 from chain.options import group, option
@@ -31,7 +30,7 @@ _ALTERNATIVES = [
     ),
     ("flat_start_only", ("tree_dir", "egs_dir", "leaves", "flat_start_epochs")),
     ("xconfig", ("dim", "bottleneck_dim", "layers", "parameter_l2")),
-    ("egs_dir", ("lat_dir", "leaves", "prepare_only")),
+    ("egs_dir", ("lat_dir", "leaves", "ngram_order", "prepare_only")),
     ("tree_dir", ("leaves",)),
 ]
 
@@ -64,6 +63,10 @@ class TrainOptions:
     bottleneck_dim: int | None = option(None, "Width inside a TDNN-F layer" + _AUTO, minimum=4, maximum=8192)
     layers: int | None = option(None, "Number of TDNN-F layers" + _AUTO, minimum=1, maximum=100)
     leaves: int | None = option(None, "Most pdfs in the tree" + _AUTO, minimum=2)
+    ngram_order: int | None = option(
+        None, "Of the phone LM. Default: 4, or 2 to fine-tune on under an hour", minimum=2, maximum=10
+    )
+    num_extra_lm_states: int = option(2000, "The phone LM's states beyond those of a trigram", minimum=0)
 
     epochs: float | None = option(
         None, "Passes over the data, each at all speeds" + _AUTO, above=0, maximum=1e6
@@ -99,7 +102,6 @@ class TrainOptions:
     objective: ChainTrainingOptions = group(
         ChainTrainingOptions(leaky_hmm_coefficient=0.1, xent_regularize=0.1)
     )
-    phone_lm: PhoneLmOptions = group(PhoneLmOptions(num_extra_lm_states=2000))
     front_end: FrontEndOptions = group(FrontEndOptions())
     check: CheckOptions = group(CheckOptions())
 

@@ -198,7 +198,8 @@ def _record_corpus(metrics: MetricsLog, checked: CheckedData, recipe: Recipe) ->
 
 def _make_graphs(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> None:
     if run.opts.flat_start_only:
-        stages.flat_start_graphs(run, corpus, run.directory, list(range(len(corpus.data))), is_final=True)
+        numbers = list(range(len(corpus.data)))
+        stages.flat_start_graphs(run, corpus, run.directory, numbers, recipe, is_final=True)
         return
     if given.tree and given.lattices:
         phones = kaldi_folders.aligned_phones(given.tree)
@@ -210,7 +211,7 @@ def _make_graphs(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> Non
     else:
         tree = stages.grow_tree(run, corpus, alignments, recipe.leaves)
         transitions = stages.chain_transitions(tree, corpus)
-    stages.write_graphs(run, "graphs", run.directory, tree, transitions, phones)
+    stages.write_graphs(run, "graphs", run.directory, tree, transitions, phones, recipe.ngram_order)
 
 
 def _make_examples(run: Run, corpus: Corpus, given: _Given) -> Path:

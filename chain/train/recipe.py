@@ -30,6 +30,10 @@ _FLAT_START_LIMITS = {"dim": 512, "bottleneck_dim": 64, "layers": 6}
 _FINE_TUNING_SHARE = 0.25  # of the epochs and of the learning rate
 _DECAY = 10
 
+# The phone LM is not smoothed, so a 4-gram of minutes of speech allows little but their transcripts. A model
+# then unlearns whatever else it could tell apart.
+_LEAST_HOURS_FOR_4_GRAM = 1
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -39,6 +43,7 @@ class Recipe:
     bottleneck_dim: int
     layers: int
     leaves: int
+    ngram_order: int
     epochs: float
     flat_start_epochs: float
     minibatch_size: int
@@ -55,6 +60,7 @@ class Recipe:
 
 def choose_recipe(hours: float, opts: TrainOptions) -> Recipe:
     values = _interpolate(hours)
+    values["ngram_order"] = 2 if opts.init and hours < _LEAST_HOURS_FOR_4_GRAM else 4
     if opts.init:
         for name in ("epochs", "initial_learning_rate"):
             values[name] *= _FINE_TUNING_SHARE

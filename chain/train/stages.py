@@ -21,7 +21,7 @@ from chain.graph.chunk_supervision import ChunkCompiler, SupervisionOptions
 from chain.graph.den_fst import make_den_fst, make_normalization_fst
 from chain.graph.flat_tree import monophone_tree, tied_biphone_tree
 from chain.graph.phone_lattice import PhoneLattice
-from chain.graph.phone_lm import estimate_phone_lm, flat_start_phone_sequences
+from chain.graph.phone_lm import PhoneLmOptions, estimate_phone_lm, flat_start_phone_sequences
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.graph.topology import chain_topology
 from chain.graph.transition_model import TransitionModel
@@ -61,7 +61,7 @@ def flat_start_model(run: Run, corpus: Corpus) -> Experiment:
         opts = TrainOptions(**kept, spec_augment=False, dropout=0.0)
         plain = dataclasses.replace(run, opts=opts, ranks=ALONE)
         recipe = flat_start_recipe(hours, run.opts)
-        flat_start_graphs(plain, corpus, folder, numbers, is_final=False)
+        flat_start_graphs(plain, corpus, folder, numbers, recipe, is_final=False)
         examples = whole_utterances(plain, corpus, folder, numbers)
         train_model(plain, "flat start", corpus, folder, examples, recipe)
     return Experiment.open(folder)
@@ -72,11 +72,19 @@ def has_graphs(folder: Path) -> bool:
 
 
 def write_graphs(
-    run: Run, stage: str, folder: Path, tree: Tree, model: TransitionModel, phones: Iterable[np.ndarray]
+    run: Run,
+    stage: str,
+    folder: Path,
+    tree: Tree,
+    model: TransitionModel,
+    phones: Iterable[np.ndarray],
+    order: int,
 ) -> None:
     """The tree, the transition model, and the denominator from a phone LM of these sequences."""
     with run.stage(stage) as details:
-        phone_lm = estimate_phone_lm(phones, run.opts.phone_lm)
+        phone_lm = estimate_phone_lm(
+            phones, PhoneLmOptions(order, run.opts.num_extra_lm_states, min(order, 3))
+        )
         den_fst = make_den_fst(tree, model, phone_lm)
         write_object(folder / "tree", tree.write)
         write_object(folder / "0.trans_mdl", model.write)
@@ -86,7 +94,9 @@ def write_graphs(
         details.update(pdfs=tree.num_pdfs, states=den_fst.num_states, arcs=den_fst.num_arcs)
 
 
-def flat_start_graphs(run: Run, corpus: Corpus, folder: Path, numbers: list[int], *, is_final: bool) -> None:
+def flat_start_graphs(
+    run: Run, corpus: Corpus, folder: Path, numbers: list[int], recipe: Recipe, *, is_final: bool
+) -> None:
     """From transcripts alone. A final model gets biphones, tied by their counts."""
     if has_graphs(folder):
         return
@@ -98,7 +108,8 @@ def flat_start_graphs(run: Run, corpus: Corpus, folder: Path, numbers: list[int]
     else:
         tree = monophone_tree(lang.phone_sets)
     sequences = flat_start_phone_sequences(lang, map(corpus.word_ids, distinct), seed)
-    write_graphs(run, "flat-start graphs", folder, tree, chain_transitions(tree, corpus), sequences)
+    transitions = chain_transitions(tree, corpus)
+    write_graphs(run, "flat-start graphs", folder, tree, transitions, sequences, recipe.ngram_order)
 
 
 def chain_transitions(tree: Tree, corpus: Corpus) -> TransitionModel:
