@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 from benchmarks.case import Budget, Setup
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
 from benchmarks.graphs import FRAMES
+from benchmarks.objective import torch_loss_over_call
 from benchmarks.step import INTERVAL, SUBSAMPLING, largest_gap, our_run, workload
 from chain.errors import ChainError
 
 NUM_SEQUENCES = 128
-_HOURS, _STEPS = 6, 1500
+_HOURS, _STEPS = 2, 1000
 _PHONES, _WORDS = 50, 20_000  # which give a denominator graph of about large's size
 
 
@@ -52,6 +54,7 @@ def share_kept_by_chain_train(setup: Setup) -> float:
 
 
 BUDGETS = [
+    *([Budget("budget/torch-loss", torch_loss_over_call, "{:.0%}", most=1.1)] if find_spec("torch") else []),
     Budget("budget/gpu-memory", peak_gigabytes, "{:.2f} GB", most=6),
     Budget("budget/gap-from-fp32", gap_from_fp32, "{:.2%}", most=0.02),
     Budget("budget/first-step", seconds_to_first_step, "{:.1f} s", most=5),

@@ -68,17 +68,7 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
     "torch" is `ChainLoss` and its backward pass, with an xent output, since the call gives both derivatives.
     """
     device, path = setup.device, setup.graphs.path("large", "den.fst")
-    graph, examples = (
-        read_graph(path),
-        read_chain_examples(f"ark:{setup.graphs.path('large', EXAMPLES[kind])}"),
-    )
-    example, merged = (
-        merge_examples([each for _, each in islice(examples, 128)]),
-        f"ark:{setup.scratch}/{kind}.ark",
-    )
-    with TableWriter(merged, CHAIN_EXAMPLE) as writer:
-        writer.write("merged", example)
-    supervision = example.supervision
+    graph, (supervision, merged) = read_graph(path), _minibatch(kind, setup)
     count, frames = supervision.num_sequences, supervision.frames_per_sequence
     scores = _scores(graph, count * frames)
     numerator = sequence_graphs(supervision)[CHECKED_SEQUENCE]
@@ -94,6 +84,29 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
         limit_ms=_least_bytes(graph, count * frames, matrices=3) / setup.bytes_per_ms,
         peak_bytes=None if how == "torch" else result.peak_bytes,
     )
+
+
+def torch_loss_over_call(setup: Setup) -> float:
+    """The ratio of their times when called again and again, with no wait in between, as in training."""
+    device, graph = setup.device, read_graph(setup.graphs.path("large", "den.fst"))
+    supervision, _ = _minibatch("unconstrained", setup)
+    output = device.array(_scores(graph, supervision.num_sequences * supervision.frames_per_sequence))
+
+    def repeated_ms(work: Work) -> float:
+        return median_ms(device, lambda: all(work() is not None for _ in range(20)), 7)
+
+    loss, call = (repeated_ms(make(graph, supervision, device, output)) for make in (_torch_loss, _call))
+    return loss / call
+
+
+@cache
+def _minibatch(kind: str, setup: Setup) -> tuple[Supervision, str]:
+    """Of 128 examples, and its archive for Kaldi."""
+    examples = read_chain_examples(f"ark:{setup.graphs.path('large', EXAMPLES[kind])}")
+    example = merge_examples([each for _, each in islice(examples, 128)])
+    with TableWriter(merged := f"ark:{setup.scratch}/{kind}.ark", CHAIN_EXAMPLE) as writer:
+        writer.write("merged", example)
+    return example.supervision, merged
 
 
 Work = Callable[[], Array]  # returns the checked sequence's derivative [T, pdfs], as a view
