@@ -17,7 +17,6 @@ from cudamatrix.matrix import CuMatrix
 ROWS, LANES, THREADS, TILE, PDFS_PER_BLOCK = 8, 4, 256, 32, 256  # as in the kernels
 LONG_BLOCK = 128  # entries; a longer block of rows is shared among a whole thread block
 MAX_VECTOR = 2**30  # states or pdfs times sequences, which the kernels index with 32 bits
-STREAMS = range(8, 10)  # each takes a share of the sequences, and fills the gaps between the other's frames
 SOURCE = KERNELS / "den_tiled.cu"
 
 
@@ -47,10 +46,9 @@ class TiledDenominator:
         self._batch, (num_sequences, num_frames, _) = batch, batch
         self._device, self._num_frames = device, num_frames
         self._forward, self._backward = graph.layout(_layout, device)
-        share = ceil_div(num_sequences, len(STREAMS))
-        across = next((x for x in (32, 16, 8) if -share % (LANES * x) <= share // 4), 4)
-        self._block, tiles = (across, THREADS // across), ceil_div(num_sequences, LANES * across)
-        self._width = width = LANES * across * tiles
+        across = next((x for x in (32, 16, 8) if -num_sequences % (LANES * x) <= num_sequences // 4), 4)
+        self._block, self._tiles = (across, THREADS // across), ceil_div(num_sequences, LANES * across)
+        self._width = width = LANES * across * self._tiles
         self._num_states = states = self._forward.num_blocks * ROWS
         if max(states, graph.num_pdfs) * width > MAX_VECTOR:
             raise MemoryError(f"{num_sequences} sequences are too many for {graph.name}; use fewer")
@@ -70,12 +68,10 @@ class TiledDenominator:
             "counts": num_frames * graph.num_pdfs,
         }
         self._arrays = {name: allocate(height * width, np.float32) for name, height in heights.items()}
-        sizes = states, graph.num_pdfs, width, leak
-        self._common = struct(*sizes, 0), struct(*self._arrays.values())
-        self._shares = [
-            (struct(*sizes, LANES * across * int(share[0])), len(share))
-            for share in np.array_split(range(tiles), min(tiles, len(STREAMS)))
-        ]
+        self._common = (
+            struct(states, graph.num_pdfs, width, leak),
+            struct(*self._arrays.values()),
+        )
         self.log_probs, self.squares = (
             allocate(num_sequences, np.float64),
             allocate(num_sequences, np.float64),
@@ -87,34 +83,45 @@ class TiledDenominator:
         _kernel("den_start")(
             ceil_div(self._num_states * self._width, THREADS), THREADS, self._forward.struct(), *self._common
         )
-        frames = [(t, t + 1) for t in range(self._num_frames)]
-        self._run_frames("den_forward", self._forward, "totals", frames)
+        step = self._step("den_forward", self._forward, "totals")
+        for t in range(self._num_frames):
+            step(t, t + 1)
         _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self.log_probs, self.squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         batch = self._batch.struct(output, lengths)
         self._device.fill_zero(self._arrays["counts"])
-        frames = [(t, 0) for t in reversed(range(self._num_frames))]
-        self._run_frames("den_backward", self._backward, "leaked", frames, batch)
+        step = self._step("den_backward", self._backward, "leaked", batch)
+        for t in reversed(range(self._num_frames)):
+            step(t, 0)
         if target.numerator is not None:
             _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
         target.write_posteriors()
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
         kernel(*self._transposition, *self._common, batch, self.log_probs, target.struct())
 
-    def _run_frames(
-        self, name: str, matrix: Matrix, sums: str, frames: list[tuple[int, int]], *more: Struct
-    ) -> None:
-        """frames: each frame, with the row of the array `sums` into which its partial sums are added."""
-        kernel, add_up, rows, work = _kernel(name), _kernel("den_add_up"), matrix.struct(), self._common[1]
-        count, partial = matrix.thread_blocks(self._block[1]), self._arrays["partial"]
-        for stream, (graph, tiles) in zip(STREAMS, self._shares, strict=False):
-            with self._device.side_stream(stream):
-                for t, row in frames:
-                    kernel((count, tiles), self._block, rows, graph, work, *more, t)
-                    add_up(tiles * self._block[0], THREADS, graph, partial, count, self._arrays[sums], row)
-        for stream in STREAMS[: len(self._shares)]:
-            self._device.join(stream)
+    def _step(self, name: str, matrix: Matrix, sums: str, *more: Struct) -> Callable[[int, int], None]:
+        """A function that runs one frame, and adds its partial sums up into a row of the array `sums`."""
+        kernel, add_up, arguments = (
+            _kernel(name),
+            _kernel("den_add_up"),
+            (matrix.struct(), *self._common, *more),
+        )
+        count = matrix.thread_blocks(self._block[1])
+
+        def step(t: int, row: int) -> None:
+            kernel((count, self._tiles), self._block, *arguments, t)
+            add_up(
+                self._width // 4,
+                THREADS,
+                self._arrays["partial"],
+                count,
+                self._width,
+                self._arrays[sums],
+                row,
+            )
+
+        return step
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:

@@ -24,7 +24,6 @@ struct RowBlocks {
 struct Graph {
   int num_states, num_pdfs, width;
   float leak;
-  int first;  // sequence of a launch that does one frame
 };
 
 struct Workspace {
@@ -38,7 +37,7 @@ struct Workspace {
   int* counts;       // [frame, pdf, count_column(sequence)]
 };
 
-__device__ __forceinline__ int first_sequence(const Graph& graph) { return graph.first + LANES * (blockIdx.y * blockDim.x + threadIdx.x); }
+__device__ __forceinline__ int first_sequence() { return LANES * (blockIdx.y * blockDim.x + threadIdx.x); }
 
 // A thread adds its counts in pairs, as 64-bit words. This order makes a warp's words adjacent.
 __device__ __forceinline__ int count_column(int n, int width) { return n % LANES / 2 * (width / 2) + n / LANES * 2 + n % 2; }
@@ -72,7 +71,7 @@ __device__ __forceinline__ float4* scratch() {
 }
 
 // This thread's rows of matrix * vector, or zeros for a null vector. Returns their block, or -1 if it has none.
-__device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, const Graph& graph, Lanes (&product)[ROWS]) {
+__device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, int width, Lanes (&product)[ROWS]) {
   __shared__ int columns[STAGED_ENTRIES];
   float4* weights = scratch();
   const bool shared = blockIdx.x < matrix.num_long;
@@ -85,14 +84,14 @@ __device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __
     const int count = min(stop - staged, STAGED_ENTRIES);
     const float4* source = reinterpret_cast<const float4*>(matrix.weights + (long long)staged * ROWS);
     __syncthreads();
-    FOR(i, STAGED_ENTRIES / THREADS) if (thread + i * THREADS < count) columns[thread + i * THREADS] = __ldg(matrix.columns + staged + thread + i * THREADS) * graph.width;
+    FOR(i, STAGED_ENTRIES / THREADS) if (thread + i * THREADS < count) columns[thread + i * THREADS] = __ldg(matrix.columns + staged + thread + i * THREADS) * width;
     FOR(i, STAGED_ENTRIES * ROWS / 4 / THREADS) if (thread + i * THREADS < count * (ROWS / 4)) weights[thread + i * THREADS] = __ldg(source + thread + i * THREADS);
     __syncthreads();
     const int from = shared ? count * threadIdx.y / blockDim.y : max(begin - staged, 0);
     const int to = shared ? count * (threadIdx.y + 1) / blockDim.y : min(end - staged, count);
     for (int entry = from; entry < to; entry += GATHERS) {
       Lanes x[GATHERS];
-      FOR(i, GATHERS) if (entry + i < to) load_constant(vector + first_sequence(graph) + columns[entry + i], x[i]);
+      FOR(i, GATHERS) if (entry + i < to) load_constant(vector + first_sequence() + columns[entry + i], x[i]);
       FOR(i, GATHERS) if (entry + i < to) {
         float w[ROWS];
         load(reinterpret_cast<const float*>(weights) + (entry + i) * ROWS, w);
@@ -107,7 +106,7 @@ __device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __
 // This thread's sequences in the first row of the `index`th array [rows, width].
 template <typename T>
 __device__ __forceinline__ T* at(T* arrays, const Graph& graph, int index, int rows = 1) {
-  return arrays + (long long)index * rows * graph.width + first_sequence(graph);
+  return arrays + (long long)index * rows * graph.width + first_sequence();
 }
 
 __device__ __forceinline__ void inverse_totals(const Graph& graph, const Workspace& work, int t, Lanes& scale) {
@@ -123,7 +122,7 @@ __device__ __forceinline__ void write_partial(const Graph& graph, const Workspac
 extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
   const int width = graph.width;
   Lanes product[ROWS], scale, sums = {};
-  const int block = multiply(matrix, work.alphas + (long long)t * graph.num_states * width, graph, product);
+  const int block = multiply(matrix, work.alphas + (long long)t * graph.num_states * width, width, product);
   inverse_totals(graph, work, t, scale);
   const float *alphas = at(work.alphas, graph, t, graph.num_states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
   float* next = at(work.alphas, graph, t + 1, graph.num_states);
@@ -155,9 +154,9 @@ struct Count {
   __device__ __forceinline__ void add(const Lanes& occupancy) {
     FOR(j, LANES) pairs[j / 2] += (unsigned long long)__float2int_rn(fminf(fmaxf(occupancy[j], 0), 1.5f) * ONE) << j % 2 * 32;
   }
-  __device__ __forceinline__ void flush(int* row, const Graph& graph) {
+  __device__ __forceinline__ void flush(int* row, int width) {
     FOR(k, LANES / 2) {
-      atomicAdd(reinterpret_cast<unsigned long long*>(row + count_column(first_sequence(graph) + 2 * k, graph.width)), pairs[k]);
+      atomicAdd(reinterpret_cast<unsigned long long*>(row + count_column(first_sequence() + 2 * k, width)), pairs[k]);
       pairs[k] = 0;
     }
   }
@@ -168,11 +167,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int states = graph.num_states, width = graph.width;
   const bool last = t + 1 == batch.num_frames;
   Lanes product[ROWS], scale, next_scale, shift = {}, sums = {};
-  const int block = multiply(matrix, last ? nullptr : work.entered + (long long)((t + 1) % 2) * states * width, graph, product);
+  const int block = multiply(matrix, last ? nullptr : work.entered + (long long)((t + 1) % 2) * states * width, width, product);
   inverse_totals(graph, work, t, scale), inverse_totals(graph, work, t + 1, next_scale);
   if (!last) load(at(work.leaked, graph, 0), shift);
   FOR(j, LANES) {
-    const int n = first_sequence(graph) + j;
+    const int n = first_sequence() + j;
     shift[j] = graph.leak * shift[j] + (n < batch.num_sequences && batch.lengths[n] == t + 1);
   }
   const float *alphas = at(work.alphas, graph, t, states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
@@ -213,25 +212,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       }
       store(entered + row, entry[i]);
       Count entry_count;
-      entry_count.add(after[i]), entry_count.flush(counts + pdfs.x * width, graph);
+      entry_count.add(after[i]), entry_count.flush(counts + pdfs.x * width, width);
       loop_count.add(before[i]);
-      if (BATCH * group + i + 1 == ROWS || __ldg(&matrix.pdfs[first + i + 1].y) != pdfs.y) loop_count.flush(counts + pdfs.y * width, graph);
+      if (BATCH * group + i + 1 == ROWS || __ldg(&matrix.pdfs[first + i + 1].y) != pdfs.y) loop_count.flush(counts + pdfs.y * width, width);
     }
   }
   write_partial(graph, work, sums);
 }
 
 // sums[index] = the sum of the `count` partial sums. A block owns four sequences.
-extern "C" __global__ void den_add_up(Graph graph, const float* partial, int count, float* sums, int index) {
-  const int width = graph.width, n = graph.first + 4 * blockIdx.x;
+extern "C" __global__ void den_add_up(const float* partial, int count, int width, float* sums, int index) {
   float parts[4] = {};
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     float part[4];
-    load(partial + (long long)i * width + n, part);
+    load(partial + (long long)i * width + 4 * blockIdx.x, part);
     FOR(j, 4) parts[j] += part[j];
   }
   FOR(j, 4) parts[j] = block_sum(parts[j]);
-  if (threadIdx.x == 0) store(sums + (long long)index * width + n, parts);
+  if (threadIdx.x == 0) store(sums + (long long)index * width + 4 * blockIdx.x, parts);
 }
 
 // alphas[0] = initial. A thread owns an element.
