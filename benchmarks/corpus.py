@@ -9,7 +9,7 @@ import numpy as np
 from chain.experiment.metrics import ProgressRecord, read_metrics
 from chain.graph.prepare_lang import prepare_lang
 from chain.io.compressed import CompressedMatrix
-from chain.io.holders import MATRIX
+from chain.io.holders import GENERAL_MATRIX
 from chain.io.table import TableWriter
 from chain.io.text import write_lines
 
@@ -28,8 +28,8 @@ def write_corpus(folder: Path, hours: float, *, num_phones: int, num_words: int)
     entries = (f"w{word} " + " ".join(f"p{phone}" for phone in row) for word, row in enumerate(spellings))
     write_lines(folder / "lexicon.txt", entries)
     prepare_lang(folder / "lexicon.txt", folder / "lang")
-    text, frames = [], 0
-    with TableWriter(f"ark,scp:{folder}/data/feats.ark,{folder}/data/feats.scp", MATRIX) as table:
+    text, frames = list[str](), 0
+    with TableWriter(f"ark,scp:{folder}/data/feats.ark,{folder}/data/feats.scp", GENERAL_MATRIX) as table:
         while frames < 360_000 * hours:
             key, words = f"u{len(text):07d}", rng.integers(num_words, size=rng.integers(13, 40))
             phones = np.pad(spellings[words].ravel(), 1)

@@ -44,7 +44,8 @@ def run(commands: list[str], source: Path, programs: Path) -> Seconds:
     line = " | ".join(f"{command} ark:- ark:-" for command in commands)
     one_core = ["taskset", "-c", str(max(os.sched_getaffinity(0)))] if len(commands) == 1 else []
     path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]])
-    env, (output, sink) = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}, os.pipe()
+    modules = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env, (output, sink) = os.environ | {"PATH": path, "PYTHONPATH": modules}, os.pipe()
     enlarge_pipe(sink)
     start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     with source.open("rb") as file, tempfile.TemporaryFile("w+") as log, open(output, "rb", 0) as pipe:

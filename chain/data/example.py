@@ -139,6 +139,11 @@ class ChainExample(NamedTuple):
     def deriv_weights(self) -> np.ndarray | None:
         return self.outputs[0].deriv_weights
 
+    @property
+    def indexes(self) -> list[Indexes]:
+        """Of each input and output."""
+        return [part.indexes for part in self.inputs] + [part.indexes for part in self.outputs]
+
     def with_supervision(self, supervision: Supervision) -> "ChainExample":
         return self._replace(outputs=(self.outputs[0]._replace(supervision=supervision), *self.outputs[1:]))
 

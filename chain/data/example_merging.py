@@ -51,7 +51,7 @@ class MinibatchRules:
 
 def example_size(example: ChainExample) -> int:
     """What the rules go by: the most rows of any input or output."""
-    return max(part.indexes.num_rows for part in (*example.inputs, *example.outputs))
+    return max(indexes.num_rows for indexes in example.indexes)
 
 
 def merge_inputs(examples: Sequence[ChainExample], compress: bool = False) -> tuple[ExampleInput, ...]:
@@ -96,7 +96,7 @@ def merge_packed(members: Sequence[PackedExample], source: str, compress: bool =
 
 
 def require_single_sequence(key: str, example: ChainExample) -> None:
-    if any(part.indexes.num_sequences > 1 for part in (*example.inputs, *example.outputs)):
+    if any(indexes.num_sequences > 1 for indexes in example.indexes):
         raise DataError(f"example {key} is already merged; use the examples that it was merged from")
 
 

@@ -206,7 +206,7 @@ def _read_model(reader: Reader) -> tuple[np.ndarray, np.ndarray, float]:
     reader.expect("<IvectorOffset>")
     offset = reader.float64()
     reader.expect("</IvectorExtractor>")
-    if not all(np.isfinite(values).all() for values in (*projections, *precisions, offset)):
+    if not (np.isfinite(offset) and all(np.isfinite(values).all() for values in projections + precisions)):
         raise reader.error("it holds values that are NaN or infinite")
     return np.stack(projections), np.stack(precisions), offset
 

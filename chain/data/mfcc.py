@@ -23,7 +23,7 @@ from chain.options import option
 
 _BLOCK_FRAMES = 256  # keeps a block's intermediate arrays in the cache
 _NOISE_WINDOWS = 32
-_EPSILON = np.finfo(np.float32).eps
+_EPSILON = float(np.finfo(np.float32).eps)
 _WITHOUT_EFFECT = ("vtln-low", "vtln-high", "debug-mel", "max-feature-vectors")
 
 Window = Literal["povey", "hamming", "hanning", "sine", "blackman", "rectangular"]

@@ -35,7 +35,7 @@ def _convert(kind: Any, value: Any) -> Any:
     raise ValueError(f"expected {kind}")
 
 
-def _is_a(kind: type, value: Any) -> bool:
+def _is_a(kind: Any, value: Any) -> bool:
     if kind is float:
         return type(value) in (int, float) and abs(value) < _LARGEST
     return type(value) is kind and (kind is not int or 0 <= value < _LARGEST)

@@ -81,7 +81,7 @@ class Layer:
         shape = group.shape
         self.component, self.shape, self.offset, self.dtype = component, shape, offset, dtype
         self.weights = group.weights[index]
-        self.gradient = None if group.gradient is None else group.gradient[index]
+        self.gradient: Array = None if group.gradient is None else group.gradient[index]
         self.directions_in, self.directions_out = group.directions_in[index], group.directions_out[index]
         self.is_convolution = isinstance(component, TimeHeightConvolutionComponent)
         self.num_offsets = len(component.time_offsets)
@@ -96,7 +96,7 @@ class Layer:
         else:
             self.operand = device.zeros((shape.rows, shape.stride + self.projects * shape.rank_out), dtype)
             narrow = self.directions_in
-        self.narrow_directions = device.zeros(narrow.shape, dtype) if self.projects else None
+        self.narrow_directions: Array = device.zeros(narrow.shape, dtype) if self.projects else None
 
     @property
     def span(self) -> slice:
@@ -189,7 +189,7 @@ def _linear_map(nnet: Nnet, name: str) -> LinearMap:
 
 def _learned_components(nnet: Nnet) -> set[str]:
     """The components that are updatable or come after one that is."""
-    updatable, nodes, components = nnet.updatable_components(), set(), set()
+    updatable, nodes, components = nnet.updatable_components(), set[str](), set[str]()
     for name in nnet.order(nnet.nodes):
         node = nnet.nodes[name]
         component = node.component if isinstance(node, ComponentNode) else ""

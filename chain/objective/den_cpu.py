@@ -190,8 +190,8 @@ def _forward(
 ) -> None:
     mode = set_float_mode(FLUSH_SUBNORMALS)
     matrix, pdfs, weights, leaks = graph.forward, graph.pdfs, graph.weights, zero() + leak
-    for state in range(len(pdfs)):
-        store(alphas, state, weights[state, 1])
+    for row in range(len(pdfs)):
+        store(alphas, row, weights[row, 1])
     store(totals, 0, 1.0)
     for t in range(len(squares)):
         store(squares, t, _exponentiate(output, ends, t, probs))

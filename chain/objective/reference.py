@@ -43,7 +43,7 @@ def initial_probs(fst: Fst) -> np.ndarray:
     for _ in range(100):
         mean += current / 100
         current = np.bincount(dest, current[source] * weight / mass[source], fst.num_states)
-        current /= current.sum()
+        current = current / current.sum()
     return mean
 
 
@@ -82,7 +82,7 @@ def numerator(fst: Fst, scores: np.ndarray) -> Posteriors:
     log_prob, occupancy = float(beta[0, fst.start]), np.zeros(scores.shape)
     if np.isfinite(log_prob):
         arc_posteriors = np.exp(alpha[:-1, source] + arc_scores + beta[1:, dest] - log_prob)
-        np.add.at(occupancy, (slice(None), pdf), arc_posteriors)
+        np.add.at(occupancy.T, pdf, arc_posteriors.T)
     return Posteriors(log_prob, occupancy)
 
 

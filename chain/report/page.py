@@ -146,7 +146,7 @@ def _skipped(histories: Sequence[History]) -> Element:
 def _stages(history: History, is_overlay: bool) -> Element:
     seconds = history.seconds
     longest = max([1e-9, *seconds.values()])
-    rows = [
+    rows: list[list[Content]] = [
         [
             tag("span", stage, cls="unbroken"),
             duration(time) if time else MISSING,

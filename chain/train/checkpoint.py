@@ -43,9 +43,10 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         try:
-            with np.lib.npyio.NpzFile(path) as archive:
-                if archive.zip.testzip():  # before any array's size is believed
+            with zipfile.ZipFile(path) as members:
+                if members.testzip():  # before any array's size is believed
                     raise ValueError("a checksum differs")
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 return cls(
                     int(archive["step"]),
                     float(archive["seconds"]),
