@@ -125,9 +125,7 @@ def assert_fine_tunes_for_vosk(model, data, lang, folder):
     assert chain_decode([*map(str, words)]) == 0
     options = {"cmvn": "online", "epochs": 10, "speed_perturb": False, "volume_perturb": False, "dropout": 0}
     options |= {"learning_rate_factors": "tdnn1.*=6,*=0"}
-    train(
-        data, lang, folder / "exp", use_gpu="no", init=model, ngram_order=2, no_prune_ngram_order=2, **options
-    )
+    train(data, lang, folder / "exp", use_gpu="no", init=model, **options)
     before = wer(data, read_words(folder / "before/text"))
     for words in both_decoders(folder / "exp", graph, data, folder):
         assert wer(data, words) < 0.75 * before
