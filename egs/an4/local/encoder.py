@@ -29,10 +29,22 @@ def outside_spans(like, size, count, longest):
     return ((offsets < 0) | (offsets >= width)).all(1)
 
 
+def spec_augment(x):
+    _, frames, dim = x.shape
+    return x * outside_spans(x, dim, 2, 8)[:, None] * outside_spans(x, frames, frames // 60, 12)[..., None]
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Over the last axis."""
+
+    def forward(self, x):
+        return super().forward(x.flatten(0, 1)).view_as(x)
+
+
 class Block(nn.Module):
     def __init__(self, dim, dilation):
         super().__init__()
-        self.dilation, self.norm, self.linear = dilation, nn.LayerNorm(dim), nn.Linear(3 * dim, dim)
+        self.dilation, self.norm, self.linear = dilation, BatchNorm(dim), nn.Linear(3 * dim, dim)
 
     def forward(self, x, mask):
         y = self.linear(splice(self.norm(x) * mask, 3, dilation=self.dilation)).relu()
@@ -43,19 +55,18 @@ class Encoder(nn.Module):
     def __init__(self, feature_dim, num_pdfs, dim=192):
         super().__init__()
         self.register_buffer("to_mel", inverse_dct(feature_dim) / 3, persistent=False)  # of about unit size
-        self.first, self.norm = nn.Linear(5 * feature_dim, dim), nn.LayerNorm(dim)
+        self.first, self.norm = nn.Linear(5 * feature_dim, dim), BatchNorm(dim)
         self.blocks = nn.ModuleList(Block(dim, dilation) for dilation in DILATIONS)
         self.output, self.xent = nn.Linear(dim, num_pdfs), nn.Linear(dim, num_pdfs)
+        for parameter in (*self.output.parameters(), *self.xent.parameters()):
+            nn.init.zeros_(parameter)  # so that the first alignments are flat
 
-    def forward(self, features, lengths):
+    def forward(self, features, lengths, masked=False):
         """The chain output and the log-softmax xent output, each [N, ceil(T / FACTOR), pdfs]."""
-        x, (_, frames, dim) = features @ self.to_mel, features.shape
+        x, frames = features @ self.to_mel, features.shape[1]
+        if masked:
+            x = spec_augment(x)
         if self.training:
-            x = (
-                x
-                * outside_spans(x, dim, 2, 8)[:, None]
-                * outside_spans(x, frames, frames // 60, 12)[..., None]
-            )
             x = x.roll(int(torch.randint(-1, 2, ())), 1)
         mask = (torch.arange(0, frames, FACTOR, device=x.device) < lengths[:, None])[..., None]
         x = self.first(splice(x, 5, stride=FACTOR))

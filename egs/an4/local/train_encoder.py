@@ -16,6 +16,7 @@ from chain import ChainError, ChainTrainingOptions
 from chain.torch import ChainDataset, ChainLoss
 
 FRAMES_PER_STEP = 4000  # over all ranks
+UNMASKED = 0.25  # of the epochs: under SpecAugment, a flat start settles on wrong alignments
 LEARNING_RATE, WEIGHT_DECAY = 0.003, 0.1
 OBJECTIVE = ChainTrainingOptions(l2_regularize=5e-4, leaky_hmm_coefficient=0.1, xent_regularize=0.1)
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -49,7 +50,7 @@ def train(model, criterion, batches, epochs, seed):
         totals = 0
         for index in sampler:
             features, lengths, supervision = batches[index]
-            output, xent_output = model(features, lengths)
+            output, xent_output = model(features, lengths, masked=epoch >= UNMASKED * epochs)
             optimizer.zero_grad()
             criterion(output, supervision, xent_output).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
