@@ -37,6 +37,8 @@ def test_exchange_copies_nothing(device):
 
 def test_exchange_with_torch(device):
     torch = pytest.importorskip("torch")
+    if device.is_gpu and not torch.cuda.is_available():
+        pytest.skip("needs torch with a GPU")
     tensor = torch.ones(3, 8, device="cuda" if device.is_gpu else "cpu")
     matrix = CuMatrix(tensor).col_range(1, 2)
     matrix.set_zero()
