@@ -169,7 +169,10 @@ def assert_inert(page):
     assert SCRIPT in [word.text for word in page.iterfind(".//span[@class='S']/span")]
 
 
-def test_text_stays_text(tmp_path):
+def test_text_stays_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "chain.report.page.logger.disabled", True
+    )  # xdist cannot send a log that is not UTF-8
     page = report(whole_history(tmp_path / "<b>é\udcff", SCRIPT))
     assert_inert(page)
     assert text(page.find(".//title")) == "Training report: <b>é?"
