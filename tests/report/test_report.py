@@ -170,9 +170,8 @@ def assert_inert(page):
 
 
 def test_text_stays_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "chain.report.page.logger.disabled", True
-    )  # xdist cannot send a log that is not UTF-8
+    # pytest-xdist cannot send a captured log that is not UTF-8.
+    monkeypatch.setattr("chain.cli.command.logger.propagate", False)
     page = report(whole_history(tmp_path / "<b>é\udcff", SCRIPT))
     assert_inert(page)
     assert text(page.find(".//title")) == "Training report: <b>é?"
