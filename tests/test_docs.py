@@ -33,7 +33,7 @@ NETWORK_SIZES = {"dim", "bottleneck_dim", "layers", "leaves"}
 OPTIONS_OF_OTHER_PROGRAMS = {
     "Kaldi's": """acoustic-scale lwf-scale lwf-den-scale max-count norm-vars online-cmvn-iextractor
         self-loop-scale trainer.* optimization.*""",
-    "pytest's, Slurm's and torchrun's": "nodes ntasks-per-node gpus-per-node cpus-per-task",
+    "Slurm's": "nodes ntasks-per-node gpus-per-node cpus-per-task time signal requeue mpi kill-on-bad-exit",
 }
 
 
