@@ -4,6 +4,7 @@ A test that lacks one is skipped. With CHAIN_REQUIRE_KALDI=1, missing Kaldi or d
 """
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background job starts with it ignored
 
 
 def pytest_collection_modifyitems(items):

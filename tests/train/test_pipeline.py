@@ -54,14 +54,13 @@ def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
     assert not (tiny_experiment / "work").exists()
 
 
-def test_the_model_recognises_other_utterances(tiny_corpus, tiny_experiment, tmp_path):
+def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):
     from chain.cli import chain_decode, chain_make_graph
 
+    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", epochs=20)
     graph, out = tmp_path / "graph", tmp_path / "out"
-    assert (
-        chain_make_graph.main([*map(str, [tiny_corpus.lang, tiny_corpus.arpa, tiny_experiment, graph])]) == 0
-    )
-    words = ["--use-gpu=no", "--write-lattices=false", tiny_experiment, graph, tiny_corpus.test, out]
+    assert chain_make_graph.main([*map(str, [tiny_corpus.lang, tiny_corpus.arpa, exp_dir, graph])]) == 0
+    words = ["--use-gpu=no", "--write-lattices=false", exp_dir, graph, tiny_corpus.test, out]
     assert chain_decode.main([*map(str, words)]) == 0
     assert (out / "text").read_text() == (tiny_corpus.test / "text").read_text()
 
