@@ -29,9 +29,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a shell's background job starts with it ignored
+    """A shell's background job starts with SIGINT ignored, but tests interrupt themselves with it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
