@@ -10,6 +10,7 @@ conf/mfcc.conf  the settings that feats.scp was made with
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,7 @@ class DataDir:
         for key in sorted({*(segments or wavs), *features, *text}):
             if speakers and not speakers.get(key):
                 problems.append(Problem(NO_SPEAKER, key, "not in utt2spk"))
-            words = tuple(split_fields(text[key])) if key in text else None
+            words = tuple(map(sys.intern, split_fields(text[key]))) if key in text else None
             recording, start, end = sources.get(key, (None, 0.0, None))
             audio = wavs[recording] if recording else None
             speaker = speakers.get(key) or key

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 DRAWS = 5
 _EDGE = 0  # the start of a sentence in a history, and its end as a prediction
 _ABSENT = -1  # what precedes the start
-_BATCH_PHONES = 1 << 22
+_BATCH_PHONES = 1 << 17
 _STAGES = 4  # all losses are computed afresh this many times
 
 History = tuple[int, ...]
@@ -95,16 +95,30 @@ def estimate_phone_lm(
 
 
 def _count_ngrams(batches: Iterable[np.ndarray], order: int) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct n-grams [n, order] in order of first appearance, and their counts."""
+    """The distinct n-grams [n, order] in order of first appearance, and their counts.
+
+    New n-grams wait until they are as many as the distinct ones, so memory follows the model's size, and time
+    the corpus's.
+    """
     ngrams, counts = np.empty((0, order), np.int32), np.empty(0, np.int64)
+    waiting: list[np.ndarray] = []
     for phones in batches:
         found = np.lib.stride_tricks.sliding_window_view(phones, order)
-        found = found[(found[:, -1] != _ABSENT) & (found[:, -2] != _ABSENT)]
-        ngrams, counts = np.concatenate([ngrams, found]), np.append(counts, np.ones(len(found), np.int64))
-        _, first, group = np.unique(_codes(ngrams), return_index=True, return_inverse=True)
-        appearance = np.argsort(first)
-        ngrams, counts = ngrams[first[appearance]], np.bincount(group, counts).astype(np.int64)[appearance]
-    return ngrams, counts
+        waiting.append(found[(found[:, -1] != _ABSENT) & (found[:, -2] != _ABSENT)])
+        if sum(map(len, waiting)) >= len(ngrams):
+            ngrams, counts = _add_ngrams(ngrams, counts, waiting)
+            waiting = []
+    return _add_ngrams(ngrams, counts, waiting) if waiting else (ngrams, counts)
+
+
+def _add_ngrams(
+    ngrams: np.ndarray, counts: np.ndarray, found: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    ngrams = np.concatenate([ngrams, *found])
+    counts = np.pad(counts, (0, len(ngrams) - len(counts)), constant_values=1)
+    _, first, group = np.unique(_codes(ngrams), return_index=True, return_inverse=True)
+    appearance = np.argsort(first)
+    return ngrams[first[appearance]], np.bincount(group, counts).astype(np.int64)[appearance]
 
 
 def _padded_batches(sequences: Iterable[np.ndarray], order: int, source: str) -> Iterator[np.ndarray]:

@@ -26,7 +26,7 @@ _TABLE = {
 }
 _MULTIPLES = {"dim": 64, "bottleneck_dim": 16, "layers": 1, "leaves": 10, "minibatch_size": 16}
 
-_FLAT_START_LIMITS = {"dim": 512, "bottleneck_dim": 64, "layers": 6}
+_FLAT_START_LIMITS = {"dim": 512, "bottleneck_dim": 64, "layers": 6, "minibatch_size": 128}
 _FINE_TUNING_SHARE = 0.25  # of the epochs and of the learning rate
 _DECAY = 10
 

@@ -1,6 +1,7 @@
 """A training stage as rank 0 hands it to the others: all that they need, with the data left in its files."""
 
 import dataclasses
+import gc
 import logging
 import math
 from dataclasses import dataclass
@@ -47,7 +48,12 @@ class Task:
         """Rank 0 gives its `metrics`, and gets the final network."""
         trainer, schedule = self._trainer(device, ranks), self.schedule(ranks.size)
         saving = self.checkpoint, self.opts.checkpoint_seconds
-        return TrainingLoop(self.stage, trainer, self.source, schedule, ranks, metrics, *saving).run()
+        final = TrainingLoop(self.stage, trainer, self.source, schedule, ranks, metrics, *saving).run()
+        # A trainer and its cached programs refer to each other, and the next stage needs their memory.
+        device.synchronize()
+        del trainer
+        gc.collect()
+        return final
 
     def _trainer(self, device: Device, ranks: Ranks) -> Trainer:
         opts, objective = self.opts, self.opts.objective

@@ -1,6 +1,8 @@
 """The phone LM, the denominator graph and the normalization FST."""
 
+import itertools
 import math
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -51,6 +53,19 @@ def test_counting_in_batches_changes_nothing(monkeypatch):
     whole = estimate_phone_lm(sentences, opts)
     monkeypatch.setattr(phone_lm, "_BATCH_PHONES", 50)
     assert estimate_phone_lm(sentences, opts) == whole
+
+
+def test_counting_takes_memory_for_the_model_and_not_for_the_corpus():
+    def peak(copies):
+        sentences = itertools.repeat(np.arange(1000) % 7 + 1, copies)
+        tracemalloc.start()
+        try:
+            estimate_phone_lm(sentences)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(3000) < 1.5 * peak(300)
 
 
 def test_unusable_phone_sequences_are_refused():

@@ -1,5 +1,6 @@
 """chain-train's stages, on a tiny synthetic corpus."""
 
+import gc
 import logging
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from chain.experiment.folder import Experiment
 from chain.experiment.metrics import ProgressRecord, SkippedRecord, StageRecord, read_metrics
 from chain.graph.prepare_lang import prepare_lang
 from chain.nnet.model import read_nnet
+from chain.train.step import Trainer
 from support.audio import write_files
 from support.tiny import TinyCorpus, train_tiny
 
@@ -63,6 +65,20 @@ def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):
     words = ["--use-gpu=no", "--write-lattices=false", exp_dir, graph, tiny_corpus.test, out]
     assert chain_decode.main([*map(str, words)]) == 0
     assert (out / "text").read_text() == (tiny_corpus.test / "text").read_text()
+
+
+def test_a_finished_stage_gives_its_memory_back(tiny_corpus, tmp_path):
+    def trainers():
+        return {id(item) for item in gc.get_objects() if type(item) is Trainer}
+
+    gc.collect()
+    before = trainers()
+    gc.disable()
+    try:
+        train_tiny(tiny_corpus, tmp_path / "exp", **QUICK)
+        assert trainers() <= before
+    finally:
+        gc.enable()
 
 
 def test_kaldi_reads_the_model(tiny_experiment, kaldi):

@@ -1,7 +1,7 @@
 import pytest
 
 from chain.train.options import TrainOptions
-from chain.train.recipe import choose_recipe
+from chain.train.recipe import choose_recipe, flat_start_recipe
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,9 @@ def test_the_network_grows_with_the_corpus_and_keeps_aligned_sizes():
         sizes = [getattr(recipe, name) for recipe in recipes]
         assert sizes == sorted(sizes) and sizes[0] < sizes[-1] == sizes[-2]
     assert all(recipe.dim % 64 == recipe.bottleneck_dim % 16 == 0 for recipe in recipes)
+
+
+@pytest.mark.parametrize("name", ["dim", "bottleneck_dim", "layers", "minibatch_size"])
+def test_the_flat_start_is_no_larger_than_what_is_asked_for(name):
+    assert getattr(flat_start_recipe(50, TrainOptions(**{name: 4})), name) == 4
+    assert flat_start_recipe(50, TrainOptions(**{name: 32 * 64})) == flat_start_recipe(50, TrainOptions())
