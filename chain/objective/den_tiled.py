@@ -64,7 +64,7 @@ class TiledDenominator:
             ),
             "squares": num_frames * chunks,
             "entered": 2 * states,
-            "leaked": 1,
+            "leaked": 2,
             "counts": num_frames * graph.num_pdfs,
         }
         self._arrays = {name: allocate(height * width, np.float32) for name, height in heights.items()}
@@ -83,45 +83,27 @@ class TiledDenominator:
         _kernel("den_start")(
             ceil_div(self._num_states * self._width, THREADS), THREADS, self._forward.struct(), *self._common
         )
-        step = self._step("den_forward", self._forward, "totals")
-        for t in range(self._num_frames):
-            step(t, t + 1)
+        parts = self._run_frames("den_forward", self._forward, range(self._num_frames))
+        _kernel("den_last_totals")((1, self._tiles), self._block, *self._common, parts, self._num_frames)
         _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self.log_probs, self.squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         batch = self._batch.struct(output, lengths)
         self._device.fill_zero(self._arrays["counts"])
-        step = self._step("den_backward", self._backward, "leaked", batch)
-        for t in reversed(range(self._num_frames)):
-            step(t, 0)
+        self._run_frames("den_backward", self._backward, range(self._num_frames)[::-1], batch)
         if target.numerator is not None:
             _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
         target.write_posteriors()
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
         kernel(*self._transposition, *self._common, batch, self.log_probs, target.struct())
 
-    def _step(self, name: str, matrix: Matrix, sums: str, *more: Struct) -> Callable[[int, int], None]:
-        """A function that runs one frame, and adds its partial sums up into a row of the array `sums`."""
-        kernel, add_up, arguments = (
-            _kernel(name),
-            _kernel("den_add_up"),
-            (matrix.struct(), *self._common, *more),
-        )
-        count = matrix.thread_blocks(self._block[1])
-
-        def step(t: int, row: int) -> None:
-            kernel((count, self._tiles), self._block, *arguments, t)
-            add_up(
-                self._width // 4,
-                THREADS,
-                self._arrays["partial"],
-                count,
-                self._width,
-                self._arrays[sums],
-                row,
-            )
-
-        return step
+    def _run_frames(self, name: str, matrix: Matrix, frames: range, *more: Struct) -> int:
+        """Returns the number of parts in which the last frame has left its sums."""
+        kernel, parts = _kernel(name), matrix.thread_blocks(self._block[1])
+        arguments = matrix.struct(), *self._common, *more
+        for t in frames:
+            kernel((1 + parts, self._tiles), self._block, *arguments, t)
+        return parts
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:

@@ -3,11 +3,15 @@
 // Arrays are [state or pdf, sequence], with the sequences padded to `width`. A launch does one frame. A thread
 // owns LANES sequences (x) of one block of ROWS rows (y), so a gather is a run of whole cache lines. The time goes
 // on memory traffic, so a thread loads 16 bytes at once, and the blocks are as tall as the registers then allow.
+//
+// A frame needs a sum over all states of the frame before, but only after its gathers. So the first thread block of
+// a launch adds up the parts that the previous launch left, while the others gather. They start after it, and wait.
 #include "derivative.cuh"
 
 #define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
 
 constexpr int ROWS = 8, LANES = 4, THREADS = 256, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = LANES * THREADS;
+constexpr int PENDING = -1;            // the bits of a sum that is not there yet: a NaN that no arithmetic gives
 constexpr int GATHERS = 8, BATCH = 2;  // entries, and rows, whose loads are in flight together
 
 using Lanes = float[LANES];
@@ -33,10 +37,11 @@ struct Workspace {
   float* partial;    // [thread block, sequence]: parts of the next total
   float* squares;    // [frame, PDFS_PER_BLOCK pdfs, sequence]
   float* entered;    // [2, state, sequence]: p[entry] * b, for frames of either parity
-  float* leaked;     // [sequence]: initial . beta
+  float* leaked;     // [2, sequence]: initial . beta, for frames of either parity
   int* counts;       // [frame, pdf, count_column(sequence)]
 };
 
+__device__ __forceinline__ int part() { return blockIdx.x - 1; }  // negative for the thread block that adds up
 __device__ __forceinline__ int first_sequence() { return LANES * (blockIdx.y * blockDim.x + threadIdx.x); }
 
 // A thread adds its counts in pairs, as 64-bit words. This order makes a warp's words adjacent.
@@ -58,9 +63,9 @@ __device__ __forceinline__ void sum_over_y(Lanes& sums) {
   __syncthreads();
 #pragma unroll 1
   for (int y = 1; threadIdx.y == 0 && y < blockDim.y; ++y) {
-    Lanes part;
-    load(own + LANES * y * blockDim.x, part);
-    FOR(j, LANES) sums[j] += part[j];
+    Lanes other;
+    load(own + LANES * y * blockDim.x, other);
+    FOR(j, LANES) sums[j] += other[j];
   }
 }
 
@@ -74,8 +79,8 @@ __device__ __forceinline__ float4* scratch() {
 __device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, int width, Lanes (&product)[ROWS]) {
   __shared__ int columns[STAGED_ENTRIES];
   float4* weights = scratch();
-  const bool shared = blockIdx.x < matrix.num_long;
-  const int first = shared ? blockIdx.x : matrix.num_long + (blockIdx.x - matrix.num_long) * blockDim.y;
+  const bool shared = part() < matrix.num_long;
+  const int first = shared ? part() : matrix.num_long + (part() - matrix.num_long) * blockDim.y;
   const int last = min(first + (shared ? 1 : int(blockDim.y)), matrix.num_blocks);
   const int block = shared ? first : first + threadIdx.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
   const int begin = matrix.offsets[min(block, last)], end = matrix.offsets[min(block + 1, last)];
@@ -116,14 +121,42 @@ __device__ __forceinline__ void inverse_totals(const Graph& graph, const Workspa
 
 __device__ __forceinline__ void write_partial(const Graph& graph, const Workspace& work, Lanes& sums) {
   sum_over_y(sums);
-  if (threadIdx.y == 0) store(at(work.partial, graph, blockIdx.x), sums);
+  if (threadIdx.y == 0) store(at(work.partial, graph, part()), sums);
+}
+
+__device__ __forceinline__ void add_up(const Graph& graph, const Workspace& work, int num_parts, float* result) {
+  Lanes sums = {};
+  for (int first = threadIdx.y; first < num_parts; first += 16 * blockDim.y) {
+    Lanes parts[16] = {};
+    FOR(i, 16) if (first + i * blockDim.y < num_parts) load(at(work.partial, graph, first + i * blockDim.y), parts[i]);
+    FOR(i, 16) FOR(j, LANES) sums[j] += parts[i][j];
+  }
+  sum_over_y(sums);
+  if (threadIdx.y == 0) store(result, sums);
+}
+
+__device__ __forceinline__ void mark_pending(float* sums) {
+  if (threadIdx.y == 0) *reinterpret_cast<int4*>(sums) = {PENDING, PENDING, PENDING, PENDING};
+}
+
+// Once they are there, their parts may be overwritten.
+__device__ __forceinline__ void await(const float* sums, Lanes& v) {
+  int4 w = *reinterpret_cast<const int4*>(sums);
+  while (w.x == PENDING || w.y == PENDING || w.z == PENDING || w.w == PENDING) w = __ldcv(reinterpret_cast<const int4*>(sums));
+  v[0] = __int_as_float(w.x), v[1] = __int_as_float(w.y), v[2] = __int_as_float(w.z), v[3] = __int_as_float(w.w);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
   const int width = graph.width;
+  if (part() < 0) {
+    if (t > 0) add_up(graph, work, gridDim.x - 1, at(work.totals, graph, t));
+    mark_pending(at(work.totals, graph, t + 1));
+    return;
+  }
   Lanes product[ROWS], scale, sums = {};
   const int block = multiply(matrix, work.alphas + (long long)t * graph.num_states * width, width, product);
-  inverse_totals(graph, work, t, scale);
+  await(at(work.totals, graph, t), scale);
+  FOR(j, LANES) scale[j] = 1 / scale[j];
   const float *alphas = at(work.alphas, graph, t, graph.num_states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
   float* next = at(work.alphas, graph, t + 1, graph.num_states);
   if (block >= 0) FOR(group, ROWS / 4) {
@@ -166,10 +199,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     den_backward(RowBlocks matrix, Graph graph, Workspace work, Minibatch batch, int t) {
   const int states = graph.num_states, width = graph.width;
   const bool last = t + 1 == batch.num_frames;
+  if (part() < 0) {
+    if (!last) add_up(graph, work, gridDim.x - 1, at(work.leaked, graph, t % 2));
+    mark_pending(at(work.leaked, graph, (t + 1) % 2));
+    return;
+  }
   Lanes product[ROWS], scale, next_scale, shift = {}, sums = {};
   const int block = multiply(matrix, last ? nullptr : work.entered + (long long)((t + 1) % 2) * states * width, width, product);
   inverse_totals(graph, work, t, scale), inverse_totals(graph, work, t + 1, next_scale);
-  if (!last) load(at(work.leaked, graph, 0), shift);
+  if (!last) await(at(work.leaked, graph, t % 2), shift);
   FOR(j, LANES) {
     const int n = first_sequence() + j;
     shift[j] = graph.leak * shift[j] + (n < batch.num_sequences && batch.lengths[n] == t + 1);
@@ -220,16 +258,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   write_partial(graph, work, sums);
 }
 
-// sums[index] = the sum of the `count` partial sums. A block owns four sequences.
-extern "C" __global__ void den_add_up(const float* partial, int count, int width, float* sums, int index) {
-  float parts[4] = {};
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    float part[4];
-    load(partial + (long long)i * width + 4 * blockIdx.x, part);
-    FOR(j, 4) parts[j] += part[j];
-  }
-  FOR(j, 4) parts[j] = block_sum(parts[j]);
-  if (threadIdx.x == 0) store(sums + (long long)index * width + 4 * blockIdx.x, parts);
+// The totals of time t, which no launch of den_forward follows.
+extern "C" __global__ void den_last_totals(Graph graph, Workspace work, int num_parts, int t) {
+  add_up(graph, work, num_parts, at(work.totals, graph, t));
 }
 
 // alphas[0] = initial. A thread owns an element.
@@ -291,23 +322,32 @@ extern "C" __global__ void den_subtract_numerators(Graph graph, Workspace work, 
 extern "C" __global__ void den_derivative(Graph graph, Workspace work, Minibatch batch, const double* log_probs, Derivative target) {
   __shared__ int tile[TILE][TILE + 1];
   const int t = blockIdx.x, x = threadIdx.x, end = min(int(blockIdx.y + 1) * PDFS_PER_BLOCK, batch.num_pdfs);
+  const int column = blockIdx.z * TILE + x < graph.width ? count_column(blockIdx.z * TILE + x, graph.width) : 0;
+  const int* counts = work.counts + (long long)t * batch.num_pdfs * graph.width + column;
+  RowDerivative derivatives[4];
+  bool used[4];
+  FOR(i, 4) {
+    const int n = blockIdx.z * TILE + threadIdx.y + 8 * i;
+    used[i] = n < batch.num_sequences && t < batch.lengths[n] && target.scales[n] != 0 && fabs(log_probs[n]) < INFINITY;
+    if (used[i]) derivatives[i] = RowDerivative(target, batch, t, n);
+  }
   for (int first = blockIdx.y * PDFS_PER_BLOCK; first < end; first += TILE) {
+    // All loads come before any store, so that they are in flight together.
+    int count[4] = {};
+    float before[4] = {};  // the output, or the derivative so far
     FOR(i, 4) {
-      const int y = threadIdx.y + 8 * i, n = blockIdx.z * TILE + x;
-      if (n < graph.width && first + y < end)
-        tile[x][y] = __ldg(work.counts + ((long long)t * batch.num_pdfs + first + y) * graph.width + count_column(n, graph.width));
+      const int y = threadIdx.y + 8 * i, n = blockIdx.z * TILE + y;
+      if (first + y < end) count[i] = __ldg(counts + (first + y) * graph.width);
+      if (used[i] && first + x < end)
+        before[i] = target.accumulate ? to_float(target.deriv[batch.row(t, n) * target.deriv_stride + first + x]) : __ldg(batch.frame(t, n) + first + x);
     }
+    FOR(i, 4) tile[x][threadIdx.y + 8 * i] = count[i];
     __syncthreads();
     FOR(i, 4) {
       const int y = threadIdx.y + 8 * i, n = blockIdx.z * TILE + y;
-      if (n >= batch.num_sequences || first + x >= end) continue;
-      const bool used = t < batch.lengths[n] && target.scales[n] != 0 && fabs(log_probs[n]) < INFINITY;
-      const RowDerivative derivative(target, batch, t, n);
-      DERIV* deriv = target.deriv + batch.row(t, n) * target.deriv_stride + first + x;
-      if (!target.accumulate)
-        *deriv = from_float<DERIV>(used ? derivative(tile[y][x], __ldg(batch.frame(t, n) + first + x)) : 0);
-      else if (used)
-        *deriv = from_float<DERIV>(to_float(*deriv) + derivative.by_count * tile[y][x]);
+      if (n >= batch.num_sequences || first + x >= end || (target.accumulate && !used[i])) continue;
+      const float value = !used[i] ? 0 : target.accumulate ? before[i] + derivatives[i].by_count * tile[y][x] : derivatives[i](tile[y][x], before[i]);
+      target.deriv[batch.row(t, n) * target.deriv_stride + first + x] = from_float<DERIV>(value);
     }
     __syncthreads();
   }
