@@ -8,8 +8,9 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import BinaryIO
 from urllib.parse import parse_qs
 
 import numpy as np
@@ -19,9 +20,11 @@ from chain.data.example_indexes import Indexes
 from chain.data.example_merging import MinibatchRules, group_examples, merge_packed, require_single_sequence
 from chain.data.example_packed import PackedExample, packed_example_holder, read_packed_examples
 from chain.errors import DataError
+from chain.io.background import prefetch
+from chain.io.files import copy_file
 from chain.io.forked import ForkedPool
 from chain.io.holders import FLOAT, TOKEN
-from chain.io.stream import Reader, Writer, to_bytes
+from chain.io.stream import Reader, Writer
 from chain.io.table import Holder, RandomAccessTable, TableWriter
 from chain.options import option
 
@@ -30,7 +33,7 @@ logger = logging.getLogger(__name__)
 Entry = tuple[str, PackedExample]
 
 _MAX_SHIFT = 1 << 20
-_MAX_MERGERS = 4  # about what one process can keep supplied
+_MAX_MERGERS = 8  # about what one process can keep supplied
 
 
 class NoExamplesError(DataError):
@@ -155,7 +158,7 @@ def _num_mergers() -> int:
 
 
 class _Merger(ExitStack):
-    """Merges minibatches in this process, or sends them as archives to others and gets their bytes back."""
+    """Merges minibatches in this process, or sends them as archives to others and gets files back."""
 
     def __init__(self, source: str, opts: MergeOptions) -> None:
         super().__init__()
@@ -163,7 +166,9 @@ class _Merger(ExitStack):
         workers = _num_mergers()
         self._pool = self.enter_context(ForkedPool(self._serve, workers)) if workers else None
 
-    def map(self, minibatches: Iterable[list[Entry]]) -> Iterator[tuple[list[Entry], ChainExample | bytes]]:
+    def map(
+        self, minibatches: Iterable[list[Entry]]
+    ) -> Iterator[tuple[list[Entry], ChainExample | BinaryIO]]:
         if self._pool is None:
             yield from ((members, self._merge(members)) for members in minibatches)
             return
@@ -173,30 +178,34 @@ class _Merger(ExitStack):
             sent.append(members)
             return b"".join([part for key, example in members for part in (f"{key} ".encode(), example.data)])
 
-        yield from ((sent.popleft(), data) for data in self._pool.map(map(archive, minibatches)))
+        # One thread reads while this one writes, and after each write would wait 5 ms for its turn.
+        self.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(2e-4)
+        jobs = self.enter_context(closing(prefetch(map(archive, minibatches))))
+        yield from ((sent.popleft(), file) for file in self._pool.map(jobs))
 
     def _merge(self, members: list[Entry]) -> ChainExample:
         source = f"{self._source}: key {members[0][0]}" + " or an example merged with it" * (len(members) > 1)
         return merge_packed([example for _, example in members], source, self._compress)
 
-    def _serve(self, archive: bytes) -> bytes:
+    def _serve(self, archive: bytes, result: BinaryIO) -> None:
         reader, members = Reader.from_bytes(archive, self._source), []
         while key := reader.key():
             reader.binary = True
             members.append((key, self._holder.read(reader)))
-        return to_bytes(self._merge(members).write)
+        self._merge(members).write(Writer(result))
 
 
-def _write_merged(merged: ChainExample | bytes, writer: Writer) -> None:
+def _write_merged(merged: ChainExample | BinaryIO, writer: Writer) -> None:
     if isinstance(merged, ChainExample):
         merged.write(writer)
     elif writer.binary:
-        writer.raw(merged)
+        copy_file(merged, writer.file)
     else:
-        ChainExample.read(Reader.from_bytes(merged, "a merged example")).write(writer)
+        ChainExample.read(Reader(merged, "a merged example")).write(writer)
 
 
-_MERGED: Holder[ChainExample | bytes] = Holder(ChainExample.read, _write_merged)
+_MERGED: Holder[ChainExample | BinaryIO] = Holder(ChainExample.read, _write_merged)
 
 
 def _read_some(rspecifier: str) -> Iterator[Entry]:

@@ -18,6 +18,7 @@ import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -158,6 +159,16 @@ def enlarge_pipe(descriptor: int) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # not a pipe, or past the user's quota
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+
+
+def copy_file(source: BinaryIO, output: BinaryIO) -> None:
+    """Append a whole file. A pipe is lent its pages, so `source` must never change afterwards. Linux only."""
+    if not stat.S_ISFIFO(os.fstat(output.fileno()).st_mode):
+        shutil.copyfileobj(source, output, _BUFFER_BYTES)
+        return
+    output.flush()
+    while os.sendfile(output.fileno(), source.fileno(), None, 1 << 30):
+        pass
 
 
 @contextmanager

@@ -1,102 +1,105 @@
-"""`map` over bytes in forked processes, for work that holds the interpreter and so cannot use threads."""
+"""`map` over bytes in forked processes, for work that holds the interpreter and so cannot use threads.
+
+A pipe's two copies take turns, and would cost the parent more than all its other work. So each job and each
+result is a file in memory, and only its descriptor is sent. Linux only.
+"""
 
 import itertools
 import os
-import struct
+import socket
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, NamedTuple, NoReturn
 
 from chain.errors import ChainError
-from chain.io.files import enlarge_pipe
 
-_FRAME = struct.Struct("<?Q")  # whether an error message follows, and how many bytes
+Function = Callable[[bytes, BinaryIO], object]
+
+_DATA, _ERROR = b"d", b"e"
 
 
 class _Worker(NamedTuple):
     pid: int
-    jobs: BinaryIO
-    results: BinaryIO
+    channel: socket.socket
 
 
 class ForkedPool(ExitStack):
-    """Processes that apply `function`. Use it in a `with` block.
+    """Processes in which `function(job, file)` writes a job's result. Use it in a `with` block.
 
     Make it before starting a thread or opening a pipe, since each process is a copy of this one.
     """
 
-    def __init__(self, function: Callable[[bytes], bytes], workers: int) -> None:
+    def __init__(self, function: Function, workers: int) -> None:
         super().__init__()
         self._workers: list[_Worker] = []
         for _ in range(workers):
             self._workers.append(self._fork(function))
             self.callback(_stop, self._workers[-1])
 
-    def map(self, jobs: Iterable[bytes]) -> Generator[bytes, None, None]:
-        """The results in order. A worker has one job at a time, so neither side can block the other."""
+    def map(self, jobs: Iterable[bytes]) -> Generator[BinaryIO, None, None]:
+        """The results in order, each open until the next is asked for. A worker has one job at a time."""
         busy: deque[_Worker] = deque()
         for job, worker in zip(jobs, itertools.cycle(self._workers)):
-            finished = [_result(busy.popleft())] if len(busy) == len(self._workers) else []
-            with suppress(BrokenPipeError):  # a dead worker is reported when its result is due
-                _send(worker.jobs, job)
-            busy.append(worker)
-            yield from finished
-        yield from map(_result, busy)
+            with ExitStack() as files:
+                finished = [files.enter_context(_result(busy.popleft()))] if worker in busy else []
+                # A dead worker is reported when its result is due.
+                with suppress(ConnectionError), _sending(worker.channel, _DATA) as file:
+                    file.write(job)
+                busy.append(worker)
+                yield from finished
+        for worker in busy:
+            with _result(worker) as result:
+                yield result
 
-    def _fork(self, function: Callable[[bytes], bytes]) -> _Worker:
-        (job_source, job_sink), (result_source, result_sink) = _pipe(), _pipe()
-        worker = _Worker(os.fork(), job_sink, result_source)
+    def _fork(self, function: Function) -> _Worker:
+        ours, theirs = socket.socketpair()
+        worker = _Worker(os.fork(), ours)
         if worker.pid == 0:
-            _serve(function, job_source, result_sink, [*self._workers, worker])
-        job_source.close()
-        result_sink.close()
+            _serve(function, theirs, [*self._workers, worker])
+        theirs.close()
         return worker
 
 
-def _pipe() -> tuple[BinaryIO, BinaryIO]:
-    source, sink = os.pipe()
-    enlarge_pipe(sink)
-    return open(source, "rb"), open(sink, "wb")
+@contextmanager
+def _sending(channel: socket.socket, kind: bytes) -> Iterator[BinaryIO]:
+    with open(os.memfd_create("chain"), "wb") as file:
+        yield file
+        file.seek(0)
+        socket.send_fds(channel, [kind], [file.fileno()])
 
 
-def _send(pipe: BinaryIO, data: bytes, is_error: bool = False) -> None:
-    pipe.write(_FRAME.pack(is_error, len(data)))
-    pipe.write(data)
-    pipe.flush()
-
-
-def _receive(pipe: BinaryIO) -> bytes | None:
+def _receive(channel: socket.socket) -> BinaryIO | None:
     """None if the other side has gone."""
-    if len(frame := pipe.read(_FRAME.size)) < _FRAME.size:
+    try:
+        kind, descriptors, *_ = socket.recv_fds(channel, 1, 1)
+    except ConnectionError:
         return None
-    is_error, size = _FRAME.unpack(frame)
-    data = pipe.read(size)
-    if is_error:
-        raise ChainError(os.fsdecode(data))
-    return data if len(data) == size else None
+    if kind == _ERROR:
+        with open(descriptors[0], "rb") as message:
+            raise ChainError(os.fsdecode(message.read()))
+    return open(descriptors[0], "rb") if descriptors else None
 
 
-def _result(worker: _Worker) -> bytes:
-    if (data := _receive(worker.results)) is None:
+def _result(worker: _Worker) -> BinaryIO:
+    if (file := _receive(worker.channel)) is None:
         raise ChainError(f"worker process {worker.pid} died; the machine may be out of memory")
-    return data
+    return file
 
 
-def _serve(
-    function: Callable[[bytes], bytes], jobs: BinaryIO, results: BinaryIO, inherited: list[_Worker]
-) -> NoReturn:
+def _serve(function: Function, channel: socket.socket, inherited: list[_Worker]) -> NoReturn:
     try:
         for worker in inherited:  # or no worker would ever see the end of its jobs
-            worker.jobs.close()
-            worker.results.close()
-        while (job := _receive(jobs)) is not None:
+            worker.channel.close()
+        while job := _receive(channel):
             try:
-                _send(results, function(job))
+                with job, _sending(channel, _DATA) as file:
+                    function(job.read(), file)
             except ChainError as error:
-                _send(results, os.fsencode(str(error)), is_error=True)
-    except BrokenPipeError:
+                with _sending(channel, _ERROR) as file:
+                    file.write(os.fsencode(str(error)))
+    except ConnectionError:
         pass
     except Exception:
         traceback.print_exc()
@@ -105,7 +108,5 @@ def _serve(
 
 
 def _stop(worker: _Worker) -> None:
-    with suppress(BrokenPipeError):
-        worker.jobs.close()
-    worker.results.close()
+    worker.channel.close()
     os.waitpid(worker.pid, 0)

@@ -266,7 +266,7 @@ class Writer:
     """Writes what `Reader` reads, with Kaldi's bytes. Text has `precision` significant digits."""
 
     def __init__(self, file: BinaryIO, binary: bool = True, precision: int = 7) -> None:
-        self.binary, self.precision = binary, precision
+        self.file, self.binary, self.precision = file, binary, precision
         self.raw: Callable[[Any], object] = file.write
 
     def begin_object(self) -> None:

@@ -29,9 +29,9 @@ TOOLS = {
 KEYS = [f"utt{number:02}" for number in range(40)]
 
 
-def ours(line):
+def ours(line, *more):
     name, *words = line.split()
-    return TOOLS[name](words)
+    return TOOLS[name]([*words, *more])
 
 
 def entries(name):
@@ -91,11 +91,20 @@ def test_merge_follows_the_rules_and_counts_what_it_discards(folder, capsys):
     assert "20={4->2,16->1,d=3},23={5->1,8->1,d=0}" in capsys.readouterr().err
 
 
-def test_worker_processes_change_nothing(folder, monkeypatch):
+@pytest.mark.parametrize("sink", ["ark:{}", "ark,t:{}", "ark:| cat >{}", "ark,scp:{},index"])
+def test_worker_processes_change_nothing(folder, monkeypatch, sink):
     for workers in (0, 3):
         monkeypatch.setattr("chain.data.example_tools._num_mergers", lambda workers=workers: workers)
-        assert ours(f"merge --minibatch-size=1:4 ark,bg:egs ark:{workers}") == 0
-    assert entries("0") == entries("3") and len(entries("3")) == 11
+        assert ours("merge --minibatch-size=1:4 ark,bg:egs", sink.format(workers)) == 0
+    assert (folder / "0").read_bytes() == (folder / "3").read_bytes() and len(entries("3")) == 11
+
+
+@pytest.mark.parametrize("sink, cause", [("ark:/dev/full", "No space left"), ("ark:| exit 3", "exit code 3")])
+def test_a_failed_output_stops_the_worker_processes(folder, monkeypatch, capsys, sink, cause):
+    monkeypatch.setattr("chain.data.example_tools._num_mergers", lambda: 2)
+    (folder / "many").write_bytes((folder / "egs").read_bytes() * 50)
+    assert ours("merge --minibatch-size=1:4 ark:many", sink) == 255
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("tool", TOOLS)
