@@ -115,7 +115,6 @@ template <typename T> T __ldg(const T* p) { return *p; }
 template <typename T> void __stcg(T* p, emulator::Exactly<T> x) { *p = x; }
 #define __ldcg __ldg
 #define __ldcs __ldg
-#define __ldcv __ldg
 #define __stcs __stcg
 
 #define UNARY(name)                                                \

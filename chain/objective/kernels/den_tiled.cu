@@ -132,18 +132,19 @@ __device__ __forceinline__ void add_up(const Graph& graph, const Workspace& work
     FOR(i, 16) FOR(j, LANES) sums[j] += parts[i][j];
   }
   sum_over_y(sums);
-  if (threadIdx.y == 0) store(result, sums);
+  if (threadIdx.y == 0) FOR(j, LANES) const_cast<volatile float*>(result)[j] = sums[j];
 }
 
 __device__ __forceinline__ void mark_pending(float* sums) {
   if (threadIdx.y == 0) *reinterpret_cast<int4*>(sums) = {PENDING, PENDING, PENDING, PENDING};
 }
 
-// Once they are there, their parts may be overwritten.
+// Once they are there, their parts may be overwritten. Only a volatile load makes a loop wait: the assembler takes
+// any other, `__ldcv` too, to give the same value again, and drops the loop.
 __device__ __forceinline__ void await(const float* sums, Lanes& v) {
-  int4 w = *reinterpret_cast<const int4*>(sums);
-  while (w.x == PENDING || w.y == PENDING || w.z == PENDING || w.w == PENDING) w = __ldcv(reinterpret_cast<const int4*>(sums));
-  v[0] = __int_as_float(w.x), v[1] = __int_as_float(w.y), v[2] = __int_as_float(w.z), v[3] = __int_as_float(w.w);
+  load(sums, v);
+  auto pending = [&](int j) { return __float_as_int(v[j]) == PENDING; };
+  while (pending(0) || pending(1) || pending(2) || pending(3)) FOR(j, LANES) v[j] = const_cast<const volatile float*>(sums)[j];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
