@@ -100,7 +100,7 @@ class NumeratorBatch:
         _check_size(4 * words, supervision)
 
         data, weights = empty(words, np.int32), checked_deriv_weights(deriv_weights, supervision)
-        data[: headers.size], data[headers.size :] = headers.ravel(), 0
+        data[: headers.size] = headers.ravel()
         parts, used_pdfs = sections(data, count, frames), np.zeros(num_pdfs, np.bool_)
         parts.lengths[:], parts.weight[:] = lengths, supervision.weight
         parts.deriv_weights[:] = 1 if weights is None else weights
@@ -202,83 +202,76 @@ def _write_records(
     """
     count, cells, scores = len(state_offsets) - 1, 0, 0
     place, sources = np.full(len(used_pdfs), -1, np.int32), np.zeros(len(arcs) + 1, np.uint32)
+    bounds = np.empty((len(final) + 1, 2), np.int32)
     for start in offsets[1:]:
         sources[np.uint64(start)] += 1
     state = 0
     for arc in range(len(arcs)):
         sources[arc] = state = state + sources[arc]
     for sequence in range(count):
-        header, first, last = (
-            data[HEADER_WORDS * sequence :],
-            state_offsets[sequence],
-            state_offsets[sequence + 1],
-        )
+        header, first, last = HEADER_WORDS * sequence, state_offsets[sequence], state_offsets[sequence + 1]
         own, source = arcs[offsets[first] : offsets[last]], sources[offsets[first] : offsets[last]]
-        pdfs, used = data[header[0] :], 0
+        listed, used = data[data[header] :], 0
         for arc in range(len(own)):
             pdf = np.uint32(own[arc, 0] - 1)
             is_new = place[pdf] < 0
-            pdfs[np.uint32(used)], place[pdf] = pdf, used if is_new else place[pdf]
+            listed[np.uint32(used)], place[pdf] = pdf, used if is_new else place[pdf]
             used += is_new
-        header[1] = used
+            source[arc] -= first
+        data[header + 1] = used
 
-        record = read_record(data, count, sequence)
-        incoming, arcs_in, arcs_out = record.incoming, record.arcs_in, record.arcs_out
-        own_final, ends = final[first:last], offsets[first + 1 : last + 1]
+        pdfs, log_final, lowest, own_cells, incoming, arcs_in, outgoing, arcs_out = read_record(
+            data, count, sequence
+        )
+        own_final, ends, skipped = final[first:last], offsets[first + 1 : last + 1], offsets[first]
+        incoming[:] = outgoing[0] = own_cells[0] = 0
         for arc in range(len(own)):
             incoming[np.uint32(own[arc, 3])] += 1
         for state in range(len(ends)):
-            record.final[state], record.outgoing[state + 1] = (
-                own_final[state] ^ _SIGN,
-                ends[state] - offsets[first],
-            )
-            incoming[state + 1] += incoming[
-                state
-            ]  # these are the lists' ends, and move back as arcs are added
+            log_final[state], outgoing[state + 1] = own_final[state] ^ _SIGN, ends[state] - skipped
+        total = 0
+        for state in range(len(incoming)):  # these are the lists' ends, and move back as arcs are added
+            incoming[state] = total = total + incoming[state]
         for arc in range(len(own)):
             dest, at, weight = np.uint32(own[arc, 3]), place[np.uint32(own[arc, 0] - 1)], own[arc, 2] ^ _SIGN
-            incoming[dest] -= 1
-            _put(arcs_in, incoming[dest], source[arc] - first, at, weight)
-            _put(arcs_out, arc, dest, at, weight)
-        for pdf in record.pdfs:
-            place[pdf], used_pdfs[pdf] = -1, True
+            incoming[dest] = slot = incoming[dest] - 1
+            into, out = np.uint32(3 * slot), np.uint32(3 * arc)
+            arcs_in[into], arcs_in[into + 1], arcs_in[into + 2] = source[arc], at, weight
+            arcs_out[out], arcs_out[out + 1], arcs_out[out + 2] = dest, at, weight
+        for pdf in pdfs:
+            place[np.uint32(pdf)], used_pdfs[np.uint32(pdf)] = -1, True
 
-        header[4], header[5] = cells, scores
-        cells += _bound_states(record, source, first)
-        scores += used * (len(record.lowest) - 1)
+        data[header + 4], data[header + 5] = cells, scores
+        cells += _bound_states(own, source, bounds[: last - first + 1], lowest, own_cells)
+        scores += used * (len(lowest) - 1)
     return max(cells, scores)
 
 
-@numba.njit(inline="always")
-def _put(arcs: np.ndarray, arc: int, state: int, place: int, weight: int) -> None:
-    arcs[np.uint32(3 * arc)], arcs[np.uint32(3 * arc + 1)], arcs[np.uint32(3 * arc + 2)] = (
-        state,
-        place,
-        weight,
-    )
-
-
 @numba.njit(cache=True, nogil=True)
-def _bound_states(record: Record, source: np.ndarray, first: int) -> int:
-    """Fill in `lowest` and `cells`, and return the number of cells. Arc i leaves `source[i] - first`."""
-    states, arcs, lowest, end = len(record.final), record.arcs_out, len(record.final), 0
-    # The lowest state that the states from this one on lead to; one past the highest for those before it.
-    lowest_from, end_before = np.full(states + 1, states, np.int32), np.zeros(states + 1, np.int32)
-    for arc in range(len(source)):
-        back = np.uint32(len(source) - 1 - arc)
-        end, lowest = max(end, arcs[3 * arc] + 1), min(lowest, arcs[np.uint32(3 * back)])
-        end_before[np.uint32(source[arc] - first + 1)], lowest_from[np.uint32(source[back] - first)] = (
-            end,
-            lowest,
-        )
-    lowest, end = states, 0
+def _bound_states(
+    arcs: np.ndarray, source: np.ndarray, bounds: np.ndarray, lowest: np.ndarray, cells: np.ndarray
+) -> int:
+    """Fill in a record's `lowest` and `cells`, and return the number of cells.
+
+    bounds: scratch [S + 1, 2], for the lowest state that the states from each one on lead to, and one past
+    the highest for those before it.
+    """
+    states = len(bounds) - 1
+    for state in range(len(bounds)):
+        bounds[state, 0], bounds[state, 1] = states, 0
+    low, end = states, 0
+    for arc in range(len(arcs)):
+        back = np.uint32(len(arcs) - 1 - arc)
+        low, end = min(low, arcs[back, 3]), max(end, arcs[arc, 3] + 1)
+        bounds[source[back], 0], bounds[source[arc] + 1, 1] = low, end
+    low, end = states, 0
     for state in range(states):  # for the states with no arcs
         back = np.uint32(states - 1 - state)
-        end, lowest = max(end, end_before[state + 1]), min(lowest, lowest_from[back])
-        end_before[state + 1], lowest_from[back] = end, lowest
-    lowest, end, cells = 0, min(states, 1), 0
-    for t in range(len(record.lowest)):
-        cells += max(end - lowest, 0)
-        record.lowest[t], record.cells[t + 1] = lowest, cells
-        lowest, end = lowest_from[lowest], end_before[end]
-    return cells
+        low, end = min(low, bounds[back, 0]), max(end, bounds[state + 1, 1])
+        bounds[back, 0], bounds[state + 1, 1] = low, end
+    low, end, total = 0, min(states, 1), 0
+    for t in range(len(lowest)):
+        total += max(end - low, 0)
+        lowest[t], cells[t + 1] = low, total
+        low, end = bounds[np.uint32(low), 0], bounds[np.uint32(end), 1]
+    return total
