@@ -78,3 +78,24 @@ def median_ms(device: Device, work: Callable[[], object], runs: int = 15) -> flo
         device.synchronize()
         times.append(1000 * (time.perf_counter() - start))
     return statistics.median(times[1:])
+
+
+def gpu_seconds(gpu: Device, work: Callable[[], object], *, lead_gigabytes: int = 20) -> float:
+    """The GPU's own time for one call, as a median over runs of ten.
+
+    The calls queue up while it clears that much memory, so the host's speed does not count.
+    """
+    cuda, calls, times, scratch = gpu.xp.cuda, 10, [], gpu.empty(2**28)
+    work()
+    for _ in range(7):
+        start, stop = cuda.Event(), cuda.Event()
+        for _ in range(lead_gigabytes):
+            gpu.fill_zero(scratch)
+        work()
+        start.record()
+        for _ in range(calls):
+            work()
+        stop.record()
+        stop.synchronize()
+        times.append(cuda.get_elapsed_time(start, stop) / 1000 / calls)
+    return statistics.median(times)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.case import Case, Result, Setup, median_ms
+from benchmarks.case import Case, Result, Setup, gpu_seconds, median_ms
 from benchmarks.graphs import EXAMPLES, read_graph
 from chain.data.example import CHAIN_EXAMPLE, read_chain_examples
 from chain.data.example_merging import merge_examples
@@ -87,15 +87,15 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
 
 
 def torch_loss_over_call(setup: Setup) -> float:
-    """The ratio of their times when called again and again, with no wait in between, as in training."""
+    """The ratio of their times on the GPU, which is what they add to a step whose host runs ahead.
+
+    The case torch-loss has the time with the host's work.
+    """
     device, graph = setup.device, read_graph(setup.graphs.path("large", "den.fst"))
     supervision, _ = _minibatch("unconstrained", setup)
     output = device.array(_scores(graph, supervision.num_sequences * supervision.frames_per_sequence))
-
-    def repeated_ms(work: Work) -> float:
-        return median_ms(device, lambda: all(work() is not None for _ in range(20)), 7)
-
-    loss, call = (repeated_ms(make(graph, supervision, device, output)) for make in (_torch_loss, _call))
+    works = (make(graph, supervision, device, output) for make in (_torch_loss, _call))
+    loss, call = (gpu_seconds(device, work, lead_gigabytes=400) for work in works)
     return loss / call
 
 

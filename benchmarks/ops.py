@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from typing import Any
 import numpy as np
 
 import cudamatrix
+from benchmarks.case import gpu_seconds
 from benchmarks.ops_originals import Originals
 from cudamatrix.device import Array, Device
 from cudamatrix.errors import ChainError
@@ -40,26 +40,6 @@ class Case:
     ours: Call
     original: Call
     torch: Call | None
-
-
-def seconds(gpu: Device, call: Call, calls: int = 10, repeats: int = 7) -> float:
-    """The GPU's time for one call. The calls queue up behind a few milliseconds of other work, so that the
-    host's speed does not count.
-    """
-    cuda, times, scratch = gpu.xp.cuda, [], gpu.empty(2**28)
-    call()
-    for _ in range(repeats):
-        start, stop = cuda.Event(), cuda.Event()
-        for _ in range(20):
-            gpu.fill_zero(scratch)
-        call()
-        start.record()
-        for _ in range(calls):
-            call()
-        stop.record()
-        stop.synchronize()
-        times.append(cuda.get_elapsed_time(start, stop) / 1000 / calls)
-    return statistics.median(times)
 
 
 def noise(gpu: Device, seed: int, *shape: int) -> Array:
@@ -169,7 +149,9 @@ def color_cases(gpu: Device, originals: Any, torch: Any) -> Iterator[Case]:
 def copy_bandwidth(gpu: Device) -> float:
     source, destination = noise(gpu, 0, 2**27), gpu.empty(2**27)
     return (
-        2 * source.nbytes / seconds(gpu, lambda: destination.data.copy_from_async(source.data, source.nbytes))
+        2
+        * source.nbytes
+        / gpu_seconds(gpu, lambda: destination.data.copy_from_async(source.data, source.nbytes))
     )
 
 
@@ -187,9 +169,9 @@ def main() -> int:
     missed = []
     for cases in pooling_cases, loss_cases, maximum_grad_cases, color_cases:
         for case in cases(gpu, originals, torch):
-            ours = case.bytes / seconds(gpu, case.ours)
+            ours = case.bytes / gpu_seconds(gpu, case.ours)
             calls = originals and case.original, torch and case.torch
-            rivals = [case.bytes / seconds(gpu, call) if call else 0 for call in calls]
+            rivals = [case.bytes / gpu_seconds(gpu, call) if call else 0 for call in calls]
             cells = " | ".join(f"{rival / 1e9:,.0f}" if rival else "-" for rival in rivals)
             print(f"| {case.name} | {ours / 1e9:,.0f} | {ours / copy:.0%} | {cells} |")
             if ours < max(_LEAST_SHARE_OF_COPY * copy, (1 - _NOISE) * max(rivals)):
