@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 from benchmarks.case import Budget, Setup
@@ -54,7 +55,11 @@ def share_kept_by_chain_train(setup: Setup) -> float:
 
 
 BUDGETS = [
-    *([Budget("budget/torch-loss", torch_loss_over_call, "{:.0%}", most=1.1)] if find_spec("torch") else []),
+    *(
+        Budget(f"budget/torch-loss/{clock}", partial(torch_loss_over_call, clock), "{:.0%}", most=1.1)
+        for clock in ("host", "gpu")
+        if find_spec("torch")
+    ),
     Budget("budget/gpu-memory", peak_gigabytes, "{:.2f} GB", most=6),
     Budget("budget/gap-from-fp32", gap_from_fp32, "{:.2%}", most=0.02),
     Budget("budget/first-step", seconds_to_first_step, "{:.1f} s", most=5),

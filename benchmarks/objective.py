@@ -86,16 +86,21 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
     )
 
 
-def torch_loss_over_call(setup: Setup) -> float:
-    """The ratio of their times on the GPU, which is what they add to a step whose host runs ahead.
+def torch_loss_over_call(clock: str, setup: Setup) -> float:
+    """The ratio of their times when called again and again, with no wait in between, as in training.
 
-    The case torch-loss has the time with the host's work.
+    clock: "host" counts all of the work. "gpu" is what they add to a step whose host runs ahead.
     """
     device, graph = setup.device, read_graph(setup.graphs.path("large", "den.fst"))
     supervision, _ = _minibatch("unconstrained", setup)
     output = device.array(_scores(graph, supervision.num_sequences * supervision.frames_per_sequence))
-    works = (make(graph, supervision, device, output) for make in (_torch_loss, _call))
-    loss, call = (gpu_seconds(device, work, lead_gigabytes=400) for work in works)
+
+    def measure(work: Work) -> float:
+        if clock == "gpu":
+            return gpu_seconds(device, work, lead_gigabytes=400)
+        return median_ms(device, lambda: all(work() is not None for _ in range(20)), 7)
+
+    loss, call = (measure(make(graph, supervision, device, output)) for make in (_torch_loss, _call))
     return loss / call
 
 
