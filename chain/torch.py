@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections import OrderedDict
+from collections.abc import Hashable
+from functools import cache, cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,16 +26,19 @@ from chain.graph.lang import Lang
 from chain.graph.supervision import Supervision
 from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io.fst import Fst, read_fst
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.loss import Loss, backward
+from chain.objective.loss import Loss
+from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
-from cudamatrix.device import Array, Shape
+from cudamatrix.device import Device
 from cudamatrix.errors import DeviceError, ShapeError
-from cudamatrix.matrix import CuMatrix
+from cudamatrix.tape import Tape
 
 __all__ = ["ChainDataset", "ChainLoss"]
 
 _NO_PATH = Fst.from_arcs([], [], [], [], [], [])
+_MAX_TAPES = 3 * 1024  # a shape of minibatch takes three
 
 
 class _Batch(NamedTuple):
@@ -173,12 +177,12 @@ class ChainLoss(torch.nn.Module):
                 raise DeviceError(
                     f"xent_output is on {tensor.device}, but output on {output.device}; move it"
                 )
-        batch_major = not output.transpose(0, 1).is_contiguous()
-        scores = _dense(output, frames, batch_major)
-        xent = None if xent_output is None else _dense(xent_output, frames, batch_major)
+        self.graph.check_outputs(output.shape[2])
+        shape = BatchShape(count, frames, batch_major=not output.transpose(0, 1).is_contiguous())
+        scores, xent = _dense(output, shape), None if xent_output is None else _dense(xent_output, shape)
         wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent)]
-        loss = Loss(self.opts, self.graph, supervision, reduction == "mean", batch_major)
-        value, self.totals = _Function.apply(scores, xent, loss, wanted)
+        loss = Loss(self.opts, self.graph, shape, reduction == "mean")
+        value, self.totals = _Function.apply(scores, xent, loss, supervision, wanted)
         return value
 
 
@@ -187,9 +191,14 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None, loss: Loss, wanted: list[bool]
+        ctx: Any,
+        output: torch.Tensor,
+        xent_output: torch.Tensor | None,
+        loss: Loss,
+        supervision: Supervision,
+        wanted: list[bool],
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.loss, ctx.wanted = loss, wanted
+        ctx.loss, ctx.supervision, ctx.wanted = loss, supervision, wanted
         value, totals = _evaluate(ctx, output, xent_output)
         ctx.save_for_backward(output)
         ctx.mark_non_differentiable(totals)
@@ -202,79 +211,97 @@ class _Function(torch.autograd.Function):
         """It gives the derivatives away, so a second pass over a retained graph computes them again."""
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
-        (derivs, matrices, correction), ctx.pending = ctx.pending, None
-        with _on_torchs_stream(gradient.device):
-            backward(matrices, _view(gradient, 1), correction)
-        return *derivs, None, None
+        (runner, correction, derivs), ctx.pending = ctx.pending, None
+        runner.run((Loss.backward, ctx.loss), gradient, correction, *derivs)
+        return *derivs, None, None, None
 
 
 def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    def matrix(tensor: torch.Tensor) -> CuMatrix:
-        return CuMatrix(_view(tensor, (tensor.shape[0] * tensor.shape[1], tensor.shape[2])))
+    loss, supervision, (count, frames, _) = ctx.loss, ctx.supervision, ctx.loss.shape
+    runner = _Cpu() if output.is_cpu else _Cuda(output.device, loss.graph)
+    derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
+    loss.write_head(supervision, head := runner.outgoing((2 + frames) * count, np.float32))
+    shared = runner.send(head), output.new_empty(2 * count, dtype=torch.float64), output, *derivs
+    runner.run((Loss.start, loss), *shared)
 
-    with _on_torchs_stream(output.device):
-        derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
-        xent, *matrices = (None if tensor is None else matrix(tensor) for tensor in (xent_output, *derivs))
-        value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
-        results = _view(value, 1), _view(totals, 4, np.float64)
-        ctx.pending = derivs, matrices, ctx.loss.forward(matrix(output), xent, matrices, *results)
+    batch = NumeratorBatch.from_supervision(supervision, empty=runner.outgoing)
+    loss.graph.check(batch)
+    value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
+    results = value, totals, (correction := output.new_empty(1))
+    runner.run((Loss.finish, loss, batch.capacity), runner.send(batch.data), xent_output, *results, *shared)
+    ctx.pending = runner, correction, derivs
     return value, totals
 
 
-def _dense(tensor: torch.Tensor, frames: int, batch_major: bool) -> torch.Tensor:
-    """The first `frames` of [N, T, pdfs], in float32 and in that order in memory. Copied only if need be."""
-    tensor = (tensor if tensor.shape[1] == frames else tensor[:, :frames]).float()
-    return tensor.contiguous() if batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
+def _dense(tensor: torch.Tensor, shape: BatchShape) -> torch.Tensor:
+    """The shape's frames of [N, T, pdfs], in float32 and in its order in memory. Copied only if need be."""
+    tensor = (tensor if tensor.shape[1] == shape.num_frames else tensor[:, : shape.num_frames]).float()
+    return tensor.contiguous() if shape.batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
-def _view(tensor: torch.Tensor, shape: Shape, dtype: type = np.float32) -> Array:
-    """A dense tensor's memory, in the order in which it lies. DLPack would negotiate streams each time."""
-    if not tensor.is_cuda:
-        return tensor.detach().as_strided([tensor.numel()], [1]).numpy().reshape(shape)
-    import cupy
+class _Cpu:
+    """Runs a loss's steps. A step is a function and its first arguments; the tensors are dense."""
 
-    return cupy.ndarray(shape, dtype, _pointer(tensor))
+    def outgoing(self, size: int, dtype: type) -> np.ndarray:
+        return np.empty(size, dtype)
 
+    def send(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array)
 
-def _pointer(tensor: torch.Tensor) -> Any:
-    from cupy import cuda
-
-    return cuda.MemoryPointer(
-        cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device()), 0
-    )
+    def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
+        arrays = (None if t is None else t.detach().as_strided([t.numel()], [1]).numpy() for t in tensors)
+        step[0](*step[1:], np.empty, *arrays)
 
 
-@contextmanager
-def _on_torchs_stream(device: torch.device) -> Iterator[None]:
-    """Makes CuPy's device, stream and allocator torch's."""
-    if device.type == "cpu":
-        yield
-        return
-    if device.type != "cuda":
-        raise DeviceError(
-            f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
-        )
+class _Cuda:
+    """The same on torch's current stream and in its memory. A step is recorded when it is first met."""
+
+    def __init__(self, device: torch.device, graph: DenominatorGraph) -> None:
+        if device.type != "cuda":
+            raise DeviceError(
+                f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
+            )
+        self._device, self._tapes = device, graph.layout(_tapes, device)
+        self._gpu, self._stream = _cupys_view(torch.cuda.current_stream(device))
+
+    def outgoing(self, size: int, dtype: type) -> np.ndarray:
+        """A host array to fill and `send`. Its base is a pinned tensor, which torch keeps for the copy."""
+        return torch.empty(size, dtype=getattr(torch, dtype.__name__), device="cpu", pin_memory=True).numpy()
+
+    def send(self, array: Any) -> torch.Tensor:
+        return array.base.to(self._device, non_blocking=True)
+
+    def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key = *step, *map(bool, addresses)
+        with self._gpu.selected(), self._stream:
+            if (tape := self._tapes.get(key)) is None:
+                forms = [
+                    None if t is None else (t.numel(), str(t.dtype).removeprefix("torch.")) for t in tensors
+                ]
+                tape = self._tapes[key] = Tape(self._gpu, partial(step[0], *step[1:]), forms)
+                if len(self._tapes) > _MAX_TAPES:
+                    self._tapes.popitem(last=False)
+            scratch = torch.empty(tape.scratch_bytes, dtype=torch.uint8, device=self._device)
+            tape(scratch.data_ptr(), *addresses)
+
+
+def _tapes(*_: object) -> OrderedDict[Hashable, Tape]:
+    """They point into a graph's layouts, so it keeps them with those."""
+    return OrderedDict()
+
+
+@cache
+def _cupys_view(stream: torch.cuda.Stream) -> tuple[Device, Any]:
+    """Of torch's stream and its device. Older releases of torch lack the CUDA stream protocol."""
     try:
-        import cupy
+        from cudamatrix.gpu import open_gpu
     except ImportError:
         raise DeviceError(
             "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
         ) from None
-    with (
-        cupy.cuda.Device(device.index),
-        cupy.cuda.Stream.from_external(_Stream(device)),
-        cupy.cuda.using_allocator(lambda size: _pointer(torch.empty(size, dtype=torch.uint8, device=device))),
-    ):
-        yield
-
-
-class _Stream:
-    """Torch's current stream under the CUDA stream protocol, which older releases of torch lack."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device)
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._stream.cuda_stream
+    foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
+    with (gpu := open_gpu(stream.device_index)).selected():
+        return gpu, gpu.xp.cuda.Stream.from_external(foreign)

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from cudamatrix.device import Array, Device, Event, Shape, describe
 from cudamatrix.errors import ShapeError
-from cudamatrix.kernel import KERNELS, ceil_div, load_kernel
+from cudamatrix.kernel import KERNELS, RECORDING, ceil_div, load_kernel
 
 runtime = cupy.cuda.runtime
 
@@ -75,8 +75,10 @@ class Gpu(Device):
 
     def fill_zero(self, array: Array) -> None:
         if array.flags.c_contiguous:
-            array.data.memset_async(0, array.nbytes)
-            return
+            if RECORDING.get() is None:
+                array.data.memset_async(0, array.nbytes)
+                return
+            array = array.reshape(1, array.size)
         if array.ndim > 3 or (array.shape[-1] > 1 and array.strides[-1] != array.itemsize):
             raise ShapeError(f"cannot clear {describe(array)} with strides {array.strides}")
         _, rows, cols = (1, *array.shape)[-3:]

@@ -10,9 +10,10 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from struct import pack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,18 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
     float: np.float32,
     type(None): lambda _: np.uint64(0),
 }
+
+
+class Launch(NamedTuple):
+    function: Any
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    shared_bytes: int
+
+
+# While a `cudamatrix.tape.Tape` is recorded, launches go to this list and not to the GPU.
+RECORDING: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
 
 class Kernel:
@@ -56,7 +69,11 @@ class Kernel:
             return
         if shared_bytes and shared_bytes > self._allowed_shared_bytes.get(gpu := self._current_gpu(), 0):
             self._function.max_dynamic_shared_size_bytes = self._allowed_shared_bytes[gpu] = shared_bytes
-        self._function(grid, block, tuple(map(_argument, args)), shared_mem=shared_bytes)
+        arguments = tuple(map(_argument, args))
+        if (launches := RECORDING.get()) is None:
+            self._function(grid, block, arguments, shared_mem=shared_bytes)
+        else:
+            launches.append(Launch(self._function, grid, block, arguments, shared_bytes))
 
 
 def _argument(value: Any) -> Any:

@@ -169,6 +169,33 @@ def test_autocast_inputs_are_scored_in_float32(where, dtype):
     assert torch.equal(half.grad, single.grad.to(dtype))
 
 
+def test_one_graph_serves_changing_minibatches_and_losses_that_are_pending_together(where, monkeypatch):
+    monkeypatch.setattr("chain.torch._MAX_TAPES", 4)
+    rng, criterion, pending = np.random.default_rng(1), ChainLoss(copy.deepcopy(GRAPH), OPTS), []
+    for lengths in ([7, 3, 6], [2, 7, 7], [5, 4], [9], [7, 7, 1], [5, 5]):
+        supervision = random_supervision(rng, lengths, PDFS, weight=float(rng.choice([0.5, 2])))
+        scores = random_output(rng, max(lengths) * len(lengths), PDFS)
+        expected = expected_objective(
+            OPTS, GRAPH.fst, supervision.e2e_fsts, lengths, scores, supervision.weight
+        )
+        output = leaf(scores.reshape(-1, len(lengths), PDFS), where)
+        pending.append((criterion(output, supervision), output, expected))
+    sum(loss for loss, _, _ in pending).backward()
+    for loss, output, expected in pending:
+        assert loss.item() == pytest.approx(-(expected.objf + expected.l2_term) / expected.weight, rel=1e-5)
+        assert_allclose(gradient(output).ravel(), -expected.deriv.ravel() / expected.weight, atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_minibatches_that_queue_up_keep_their_own_numerators(cuda):
+    rng, criterion, output = np.random.default_rng(2), ChainLoss(GRAPH, OPTS), leaf(OUTPUT, cuda)
+    supervisions = [random_supervision(rng, [7, n, 8 - n], PDFS) for n in range(1, 8)]
+    expected = [criterion(output, supervision).item() for supervision in supervisions]
+    torch.cuda._sleep(200_000_000)
+    queued = [criterion(output, supervision) for supervision in supervisions]
+    assert [loss.item() for loss in queued] == expected
+
+
 @pytest.mark.gpu
 def test_it_follows_torchs_stream_and_never_waits_for_it(cuda):
     criterion, expected, output = ChainLoss(GRAPH, OPTS), leaf(OUTPUT, cuda), leaf(OUTPUT / 2, cuda)

@@ -66,6 +66,7 @@ class CpuDenominator:
         graph: DenominatorGraph,
         leak: float,
         batch: BatchShape,
+        sums: np.ndarray,
         allocate: Callable[..., Any],
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
@@ -74,7 +75,7 @@ class CpuDenominator:
         self._alphas = aligned(allocate, self._groups, num_frames + 1, states)
         self._totals = aligned(allocate, self._groups, num_frames + 1)
         self._padded_pdfs = ceil_div(graph.num_pdfs, LANES) * LANES
-        self.log_probs, self.squares = allocate((2, num_sequences), np.float64)
+        self._log_probs, self._squares = sums
 
     def forward(self, output: CuMatrix, lengths: np.ndarray) -> None:
         def run(start: int, stop: int) -> None:
@@ -89,15 +90,15 @@ class CpuDenominator:
                     logs = np.log(totals[1 : len(squares) + 1], dtype=np.float64)
                 sums = logs.sum(axis=0, where=np.arange(len(squares))[:, None] < ends) + np.log1p(self._leak)
                 count = len(lengths[sequences])
-                self.squares[sequences] = squares.sum(axis=0, dtype=np.float64)[:count]
-                self.log_probs[sequences] = np.where(ends > 0, sums, 0)[:count]
+                self._squares[sequences] = squares.sum(axis=0, dtype=np.float64)[:count]
+                self._log_probs[sequences] = np.where(ends > 0, sums, 0)[:count]
 
         parallel_for(self._groups, run)
-        self.log_probs[~np.isfinite(self.squares)] = np.nan
+        self._log_probs[~np.isfinite(self._squares)] = np.nan
 
     def backward(self, output: CuMatrix, lengths: np.ndarray, target: Derivative) -> None:
         count, accumulate = len(lengths), target.accumulate
-        lengths = np.where(np.isfinite(self.log_probs) & (target.scales != 0), lengths, 0)
+        lengths = np.where(np.isfinite(self._log_probs) & (target.scales != 0), lengths, 0)
         row_weights = (
             np.ones(output.num_rows, np.float32) if target.row_weights is None else target.row_weights
         )

@@ -93,6 +93,13 @@ class DenominatorGraph:
             self._layouts[key] = build(self.factored, *arguments)
         return self._layouts[key]
 
+    def check_outputs(self, num_outputs: int) -> None:
+        if num_outputs != self.num_pdfs:
+            raise DataError(
+                f"the network has {num_outputs} outputs, but {self.name} was read for {self.num_pdfs} pdfs; "
+                "make both from one tree"
+            )
+
     def check(self, numerators: NumeratorBatch) -> None:
         """Refuse numerators made with another tree. Warn, once, if they use pdfs that this graph lacks."""
         if numerators.num_pdfs != self.num_pdfs:

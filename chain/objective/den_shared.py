@@ -86,6 +86,7 @@ class SharedDenominator:
         device: Device,
         shape: Shape,
         batch: BatchShape,
+        sums: Array,
         allocate: Callable[..., Any],
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
@@ -93,16 +94,13 @@ class SharedDenominator:
         self._leak = leak
         self._threads, self._grid = shape.threads, (ceil_div(num_sequences, shape.sequences), 2)
         self._shape = shape
-        self.log_probs, self.squares = (
-            allocate(num_sequences, np.float64),
-            allocate(num_sequences, np.float64),
-        )
+        self._log_probs, self._squares = sums[0], sums[1]
         sizes = ((num_frames + 3) * shape.states, num_frames + 3, 1, 2 * shape.threads // WARP)
         self._workspace = allocate(num_sequences * sum(sizes), np.float32)
         starts = accumulate(
             (4 * num_sequences * size for size in sizes[:-1]), initial=self._workspace.data.ptr
         )
-        self._history = struct(*map(np.uint64, starts), self.log_probs)
+        self._history = struct(*map(np.uint64, starts), self._log_probs)
         self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
@@ -111,7 +109,7 @@ class SharedDenominator:
             self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes
         )
         _kernel(self._shape, "den_meet")(
-            len(lengths), self._threads, *arguments[1:], self._leak, self.squares
+            len(lengths), self._threads, *arguments[1:], self._leak, self._squares
         )
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:

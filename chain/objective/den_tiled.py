@@ -41,6 +41,7 @@ class TiledDenominator:
         leak: float,
         device: Device,
         batch: BatchShape,
+        sums: Array,
         allocate: Callable[..., Any],
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
@@ -72,10 +73,7 @@ class TiledDenominator:
             struct(states, graph.num_pdfs, width, leak),
             struct(*self._arrays.values()),
         )
-        self.log_probs, self.squares = (
-            allocate(num_sequences, np.float64),
-            allocate(num_sequences, np.float64),
-        )
+        self._log_probs, self._squares = sums[0], sums[1]
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         batch = self._batch.struct(output, lengths)
@@ -85,7 +83,7 @@ class TiledDenominator:
         )
         parts = self._run_frames("den_forward", self._forward, range(self._num_frames))
         _kernel("den_last_totals")((1, self._tiles), self._block, *self._common, parts, self._num_frames)
-        _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self.log_probs, self.squares)
+        _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self._log_probs, self._squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         batch = self._batch.struct(output, lengths)
@@ -95,7 +93,7 @@ class TiledDenominator:
             _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
         target.write_posteriors()
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
-        kernel(*self._transposition, *self._common, batch, self.log_probs, target.struct())
+        kernel(*self._transposition, *self._common, batch, self._log_probs, target.struct())
 
     def _run_frames(self, name: str, matrix: Matrix, frames: range, *more: Struct) -> int:
         """Returns the number of parts in which the last frame has left its sums."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chain.errors import DataError
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_cpu import CpuDenominator
 from chain.objective.den_graph import DenominatorGraph
@@ -25,14 +24,19 @@ def denominator_pass(
     leak: float,
     device: Device,
     batch: BatchShape,
+    sums: Array,
     allocate: Callable[..., Any],
 ) -> DenominatorPass:
-    """The fastest back end for this graph, minibatch and device."""
+    """The fastest back end for this graph, minibatch and device.
+
+    sums: float64 [2, N], for each sequence's log-probability, and the sum of its squared outputs, which is
+    not finite if one of them is not.
+    """
     if not device.is_gpu:
-        return CpuDenominator(graph, leak, batch, allocate)
+        return CpuDenominator(graph, leak, batch, sums, allocate)
     if shape := choose_shape(graph, device, batch.num_sequences):
-        return SharedDenominator(graph, leak, device, shape, batch, allocate)
-    return TiledDenominator(graph, leak, device, batch, allocate)
+        return SharedDenominator(graph, leak, device, shape, batch, sums, allocate)
+    return TiledDenominator(graph, leak, device, batch, sums, allocate)
 
 
 class DenominatorComputation:
@@ -60,8 +64,9 @@ class DenominatorComputation:
             else:
                 self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
             leak = float(opts.leaky_hmm_coefficient)
+            self._sums = device.empty((2, num_sequences), np.float64)
             self._pass = denominator_pass(
-                graph, leak, device, BatchShape(num_sequences, frames), device.empty
+                graph, leak, device, BatchShape(num_sequences, frames), self._sums, device.empty
             )
         self._has_run = False
 
@@ -70,7 +75,7 @@ class DenominatorComputation:
         with self._device.selected():
             self._pass.forward(self._output, self._lengths)
             self._has_run = True
-            return self._pass.log_probs.sum()
+            return self._sums[0].sum()
 
     def backward(self, weight: float, nnet_output_deriv: Array) -> None:
         """nnet_output_deriv += weight * occupancies. A sequence with a non-finite output adds nothing."""
@@ -88,11 +93,7 @@ class DenominatorComputation:
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:
     """T, once it is known that `output` is float32 [T * num_sequences, pdfs]."""
-    if output.num_cols != graph.num_pdfs:
-        raise DataError(
-            f"the network has {output.num_cols} outputs, but {graph.name} was read for {graph.num_pdfs} "
-            "pdfs; make both from one tree"
-        )
+    graph.check_outputs(output.num_cols)
     if (
         output.dtype != np.float32
         or not 0 < num_sequences <= output.num_rows

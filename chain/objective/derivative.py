@@ -49,11 +49,8 @@ class Derivative:
 class DenominatorPass(Protocol):
     """One back end's forward-backward, for one shape of minibatch. `lengths` is int32 [N], on the device."""
 
-    log_probs: Array  # float64 [N]
-    squares: Array  # float64 [N]: the sum of the squared outputs, so not finite if one of them is not
-
     def forward(self, output: CuMatrix, lengths: Array) -> None:
-        """Fill `log_probs` and `squares`."""
+        """Fill the `sums` that it was made with."""
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         """Write the derivative. It may be called again."""

@@ -5,6 +5,7 @@ is queued first, as if no sequence will be dropped, and the host packs meanwhile
 numerators' few occupancies, and clears the sequences that were dropped after all.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,65 +18,75 @@ from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import denominator_pass
 from chain.objective.derivative import Derivative
 from chain.objective.numerator import NumeratorComputation
-from chain.objective.numerator_batch import NumeratorBatch, checked_deriv_weights
+from chain.objective.numerator_batch import Capacity, NumeratorBatch, checked_deriv_weights
 from chain.objective.objective import add_up, check_matrices
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, device_of
 from cudamatrix.matrix import CuMatrix
 
 
-class Target(NamedTuple):
-    """A float32 matrix to overwrite with `factor` times a derivative, or None if that is not wanted."""
+def write_head(supervision: Supervision, row_weights: np.ndarray | float, head: np.ndarray) -> None:
+    """What the denominator needs of a supervision, as float32 [(2 + T) * N].
 
-    matrix: CuMatrix | None
-    factor: float = 1.0
-
-
-def score(
-    opts: ChainTrainingOptions,
-    graph: DenominatorGraph,
-    supervision: Supervision,
-    output: CuMatrix,
-    deriv: Target,
-    xent_deriv: Target,
-    totals: Array,
-    *,
-    deriv_weights: ArrayLike | None = None,
-    batch_major: bool = False,
-) -> tuple[Array, NumeratorComputation]:
-    """Fill the targets, and `totals` as `ChainObjective` does, on the current device and without waiting.
-
-    Returns each sequence's weight, which is 0 if it was dropped, and the numerators' occupancies.
+    That is N lengths, as the bits of int32; its weight, N times; and a weight for each derivative row.
     """
-    device, count = output.device, supervision.num_sequences
-    shape = BatchShape(count, supervision.frames_per_sequence, batch_major)
-    check_matrices(graph, shape, output, deriv.matrix, xent_deriv.matrix)
-    row_weights = checked_deriv_weights(deriv_weights, supervision)
+    count = supervision.num_sequences
+    head.view(np.int32)[:count] = supervision.lengths
+    head[count : 2 * count], head[2 * count :] = supervision.weight, row_weights
 
-    head = np.full((2, count), deriv.factor * supervision.weight, np.float32)
-    head.view(np.int32)[0] = supervision.lengths
-    head = device.xp.asarray(head)
-    lengths = head[0].view(np.int32)
-    denominator = denominator_pass(graph, float(opts.leaky_hmm_coefficient), device, shape, device.empty)
-    denominator.forward(output, lengths)
-    row_weights = None if row_weights is None else device.xp.asarray(row_weights)
-    if deriv.matrix is not None:
-        penalties = opts.l2_regularize, deriv.factor * opts.out_of_range_regularize
-        target = Derivative(deriv.matrix, head[1], None, xent_deriv.matrix, row_weights, *penalties)
-        denominator.backward(output, lengths, target)
-    elif xent_deriv.matrix is not None:
-        xent_deriv.matrix.set_zero()
 
-    batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
-    graph.check(batch)
-    data = device.xp.asarray(batch.data)
-    numerator = NumeratorComputation(device, shape, batch.capacity, device.empty)
-    numerator.run(data, lengths, output)
-    add_up(numerator, denominator, opts.l2_regularize, scales := device.empty(count), totals)
-    for matrix, factor in (deriv, xent_deriv):
-        if matrix is not None:
-            numerator.add_occupancy(factor, scales, row_weights, matrix)
-    return scales, numerator
+class EagerObjective(NamedTuple):
+    """The two halves. They share only these arrays, and queue work on the current device without waiting.
+
+    head: see `write_head`. sums: see `denominator_pass`. The derivatives are float32, and are overwritten.
+    """
+
+    opts: ChainTrainingOptions
+    graph: DenominatorGraph
+    shape: BatchShape
+    head: Array
+    sums: Array
+    output: CuMatrix
+    deriv: CuMatrix | None
+    xent_deriv: CuMatrix | None
+
+    def run_denominator(self, allocate: Callable[..., Array]) -> None:
+        opts, output, (lengths, weights, row_weights) = self.opts, self.output, self._head_parts()
+        leak = float(opts.leaky_hmm_coefficient)
+        denominator = denominator_pass(self.graph, leak, output.device, self.shape, self.sums, allocate)
+        denominator.forward(output, lengths)
+        if self.deriv is not None:
+            penalties = opts.l2_regularize, opts.out_of_range_regularize
+            target = Derivative(self.deriv, weights, None, self.xent_deriv, row_weights, *penalties)
+            denominator.backward(output, lengths, target)
+        elif self.xent_deriv is not None:
+            self.xent_deriv.set_zero()
+
+    def run_numerators(
+        self,
+        data: Array,
+        capacity: Capacity,
+        totals: Array,
+        allocate: Callable[..., Array],
+        *,
+        xent_factor: float = 1.0,
+    ) -> tuple[Array, NumeratorComputation]:
+        """Finish the derivatives, and fill `totals` as `ChainObjective` does. data: a `NumeratorBatch`'s.
+
+        Returns each sequence's weight, which is 0 if it was dropped, and the numerators' occupancies.
+        """
+        (lengths, _, row_weights), scales = self._head_parts(), allocate(self.shape.num_sequences, np.float32)
+        numerator = NumeratorComputation(self.output.device, self.shape, capacity, allocate)
+        numerator.run(data, lengths, self.output)
+        add_up(numerator, self.sums, self.opts.l2_regularize, scales, totals)
+        for matrix, factor in ((self.deriv, 1.0), (self.xent_deriv, xent_factor)):
+            if matrix is not None:
+                numerator.add_occupancy(factor, scales, row_weights, matrix)
+        return scales, numerator
+
+    def _head_parts(self) -> tuple[Array, Array, Array]:
+        head, count = self.head, self.shape.num_sequences
+        return head[:count].view(np.int32), head[count : 2 * count], head[2 * count :]
 
 
 @dataclass(frozen=True)
@@ -106,9 +117,18 @@ def compute_chain_objf_and_deriv(
     output = CuMatrix(nnet_output)
     if hasattr(deriv_weights, "__cuda_array_interface__"):
         deriv_weights = device_of(deriv_weights).to_host(deriv_weights)
-    with output.device.selected():
-        matrices = [CuMatrix(output.device.empty(output.shape)) for _ in range(2)]
-        deriv, xent_deriv, totals = *map(Target, matrices), output.device.empty(4, np.float64)
-        score(opts, graph, supervision, output, deriv, xent_deriv, totals, deriv_weights=deriv_weights)
+    device, shape = output.device, BatchShape(supervision.num_sequences, supervision.frames_per_sequence)
+    check_matrices(graph, shape, output)
+    row_weights = checked_deriv_weights(deriv_weights, supervision)
+    head = device.pinned((2 + shape.num_frames) * shape.num_sequences)
+    write_head(supervision, 1 if row_weights is None else row_weights, head)
+    with device.selected():
+        matrices = [CuMatrix(device.empty(output.shape)) for _ in range(2)]
+        sums, totals = device.empty((2, shape.num_sequences), np.float64), device.empty(4, np.float64)
+        objective = EagerObjective(opts, graph, shape, device.xp.asarray(head), sums, output, *matrices)
+        objective.run_denominator(device.empty)
+        batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
+        graph.check(batch)
+        objective.run_numerators(device.xp.asarray(batch.data), batch.capacity, totals, device.empty)
     results = (matrix if isinstance(nnet_output, CuMatrix) else matrix.array for matrix in matrices)
     return ChainResult(totals[0], totals[1], totals[2], totals[3], *results)

@@ -3,17 +3,22 @@
 Scaling the derivatives in the backward pass would read and write them once more. So the forward pass writes
 them for the usual case, in which no sequence is dropped and the loss's own gradient is 1, and the backward
 pass touches them only if that was wrong.
+
+Each step takes an allocator and flat arrays. All that differs between minibatches of one shape is in those
+arrays, so that a step can be recorded as a `Tape`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from chain.graph.supervision import Supervision
+from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.eager import Target, score
+from chain.objective.eager import EagerObjective, write_head
 from chain.objective.numerator import KERNELS
+from chain.objective.numerator_batch import Capacity
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, device_of
 from cudamatrix.kernel import load_kernel
@@ -27,48 +32,64 @@ class Loss(NamedTuple):
 
     opts: ChainTrainingOptions
     graph: DenominatorGraph
-    supervision: Supervision
+    shape: BatchShape
     mean: bool
-    batch_major: bool
 
-    def forward(
+    def write_head(self, supervision: Supervision, head: np.ndarray) -> None:
+        """Every row's weight is the loss's derivative by the objective, should no sequence be dropped."""
+        expected = float(np.float32(supervision.weight)) * int(supervision.lengths.sum()) * self.mean
+        write_head(supervision, -1 / (expected or 1), head)
+
+    def start(self, allocate: Callable[..., Array], *shared: Array | None) -> None:
+        """shared: the head, sums, output and two derivatives of an `EagerObjective`."""
+        self._objective(*shared).run_denominator(allocate)
+
+    def finish(
         self,
-        output: CuMatrix,
-        xent_output: CuMatrix | None,
-        derivs: Sequence[CuMatrix | None],
+        capacity: Capacity,
+        allocate: Callable[..., Array],
+        numerators: Array,
+        xent_output: Array | None,
         value: Array,
         totals: Array,
-    ) -> Array:
-        """Fill `value`, float32 [1]; `totals`, float64 [4]; and `derivs`, by the two outputs.
+        correction: Array,
+        *shared: Array | None,
+    ) -> None:
+        """Fill `value`, float32 [1]; `totals`, float64 [4]; and the derivatives by the two outputs.
 
-        Returns the correction that those still need, for `backward`.
+        correction: float32 [1], for what those must still be multiplied by.
         """
-        device, supervision, xent_regularize = output.device, self.supervision, self.opts.xent_regularize
-        expected = supervision.weight * int(supervision.lengths.sum()) * self.mean
-        factor = -1 / (expected or 1)
-        targets = Target(derivs[0], factor), Target(derivs[1], factor * xent_regularize)
-        scales, numerator = score(
-            self.opts, self.graph, supervision, output, *targets, totals, batch_major=self.batch_major
+        objective, xent_regularize = self._objective(*shared), self.opts.xent_regularize
+        scales, numerator = objective.run_numerators(
+            numerators, capacity, totals, allocate, xent_factor=xent_regularize
         )
-        objfs, correction = None, device.empty(1)
+        objfs, guess = None, objective.head[-1:]
         if xent_output is not None:
-            numerator.dot(scales, xent_output, objfs := device.empty(len(scales), np.float64))
-        if device.is_gpu:
-            numbers = len(scales), np.float64(xent_regularize), np.float64(expected)
-            load_kernel(SOURCE, "loss_value")(1, 128, totals, objfs, *numbers, value, correction)
+            numerator.dot(scales, self._matrix(xent_output), objfs := allocate(len(scales), np.float64))
+        if objective.output.device.is_gpu:
+            numbers = len(scales), np.float64(xent_regularize), self.mean
+            load_kernel(SOURCE, "loss_value")(1, 128, totals, objfs, *numbers, guess, value, correction)
         else:
-            weight, xent = (expected and totals[2]) or 1, 0 if objfs is None else objfs.sum()
+            weight, xent = (self.mean and totals[2]) or 1, 0 if objfs is None else objfs.sum()
             value[0] = -(totals[0] + totals[1] + xent_regularize * xent) / weight
-            correction[0] = expected / weight or 1
-        return correction
+            correction[0] = np.float32(-1 / weight) / guess[0]
 
+    def backward(
+        self, _: Callable[..., Array], gradient: Array, correction: Array, *derivs: Array | None
+    ) -> None:
+        """Finish the two derivatives in place. gradient: float32 [1], by the loss."""
+        device, arrays = device_of(correction), [deriv for deriv in derivs if deriv is not None]
+        if device.is_gpu:
+            grid, size = (4 * device.num_multiprocessors, 2), np.int64(arrays[0].size)
+            load_kernel(SOURCE, "loss_rescale")(grid, 256, *derivs, size, gradient, correction)
+        elif (scale := gradient[0] * correction[0]) != 1:
+            for array in arrays:
+                array *= scale
 
-def backward(derivs: Sequence[CuMatrix | None], gradient: Array, correction: Array) -> None:
-    """Finish the two dense `derivs` in place. gradient: float32 [1], by the loss."""
-    device, arrays = device_of(correction), [deriv.array for deriv in derivs if deriv is not None]
-    if device.is_gpu:
-        grid, size = (4 * device.num_multiprocessors, 2), np.int64(arrays[0].size)
-        load_kernel(SOURCE, "loss_rescale")(grid, 256, *derivs, size, gradient, correction)
-    elif (scale := gradient[0] * correction[0]) != 1:
-        for array in arrays:
-            array *= scale
+    def _objective(self, head: Array, sums: Array, output: Array, *derivs: Array | None) -> EagerObjective:
+        deriv, xent_deriv = (None if array is None else self._matrix(array) for array in derivs)
+        arrays = head, sums.reshape(2, -1), self._matrix(output), deriv, xent_deriv
+        return EagerObjective(self.opts, self.graph, self.shape, *arrays)
+
+    def _matrix(self, array: Array) -> CuMatrix:
+        return CuMatrix(array.reshape(self.shape.num_sequences * self.shape.num_frames, self.graph.num_pdfs))

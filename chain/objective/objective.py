@@ -12,7 +12,7 @@ import numpy as np
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import count_frames, denominator_pass
-from chain.objective.derivative import DenominatorPass, Derivative
+from chain.objective.derivative import Derivative
 from chain.objective.numerator import KERNELS, NumeratorComputation
 from chain.objective.numerator_batch import Capacity, sections
 from chain.objective.options import ChainTrainingOptions
@@ -45,8 +45,9 @@ class ChainObjective:
         allocate = allocate or device.empty
         self._opts, self._graph, self._device = opts, graph, device
         self._shape = batch = BatchShape(num_sequences, num_frames)
+        self._sums = allocate((2, num_sequences), np.float64)
         self._denominator = denominator_pass(
-            graph, float(opts.leaky_hmm_coefficient), device, batch, allocate
+            graph, float(opts.leaky_hmm_coefficient), device, batch, self._sums, allocate
         )
         self._numerator = NumeratorComputation(device, batch, capacity, allocate)
         self.scales = allocate(num_sequences, np.float32)  # each sequence's weight; 0 if it was dropped
@@ -71,7 +72,7 @@ class ChainObjective:
             self._numerator.run(numerators, parts.lengths, output)
         self._denominator.forward(output, parts.lengths)
         self._device.join(NUMERATOR_STREAM)
-        add_up(self._numerator, self._denominator, self._opts.l2_regularize, self.scales, self.totals)
+        add_up(self._numerator, self._sums, self._opts.l2_regularize, self.scales, self.totals)
         if deriv is not None:
             penalties = self._opts.l2_regularize, self._opts.out_of_range_regularize
             target = Derivative(
@@ -103,17 +104,18 @@ def check_matrices(
             raise ShapeError(f"derivatives are float32 on the CPU, not {describe(result.array)}")
 
 
-def add_up(num: NumeratorComputation, den: DenominatorPass, l2: float, scales: Array, totals: Array) -> None:
+def add_up(num: NumeratorComputation, den_sums: Array, l2: float, scales: Array, totals: Array) -> None:
     """Decide which sequences to keep, and fill `scales` and `totals` as `ChainObjective` describes them."""
+    den_log_probs, squares = den_sums[0], den_sums[1]
     if device_of(scales).is_gpu:
-        by_sequence = num.log_probs, den.log_probs, den.squares
+        by_sequence = num.log_probs, den_log_probs, squares
         kernel = load_kernel(SOURCE, "chain_totals")
         kernel(1, 128, len(scales), num.data, np.float64(l2), *by_sequence, scales, totals)
         return
     parts = sections(num.data, len(scales), 0)
     present, weight = parts.lengths > 0, float(parts.weight[0])
-    kept = present & np.isfinite(num.log_probs) & np.isfinite(den.log_probs)
+    kept = present & np.isfinite(num.log_probs) & np.isfinite(den_log_probs)
     scales[:] = weight * kept
-    objf = (num.log_probs[kept] - den.log_probs[kept]).sum()
-    totals[:3] = weight * np.array([objf, -0.5 * l2 * den.squares[kept].sum(), parts.lengths[kept].sum()])
+    objf = (num.log_probs[kept] - den_log_probs[kept]).sum()
+    totals[:3] = weight * np.array([objf, -0.5 * l2 * squares[kept].sum(), parts.lengths[kept].sum()])
     totals[3] = (present & ~kept).sum()

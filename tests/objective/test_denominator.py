@@ -91,18 +91,23 @@ def test_more_than_65535_states(device):
     check(device, permutation_fst(rng, 66_000), random_output(rng, 3 * 2, 50), [3, 2])
 
 
+def path_of(graph, device, shape):
+    sums = device.empty((2, shape.num_sequences), np.float64)
+    return type(denominator_pass(graph, 0.1, device, shape, sums, device.empty))
+
+
 @pytest.mark.parametrize(("states", "path"), [(5888, SharedDenominator), (5889, TiledDenominator)])
 def test_a_48_kb_card_on_both_sides_of_its_limit(gpu, monkeypatch, states, path):
     monkeypatch.setattr(gpu, "shared_memory_per_block", 48 * 1024)
     rng = np.random.default_rng(8)
     fst = permutation_fst(rng, states)
-    assert type(denominator_pass(DenominatorGraph(fst, 50), 0.1, gpu, BatchShape(2, 3), gpu.empty)) is path
+    assert path_of(DenominatorGraph(fst, 50), gpu, BatchShape(2, 3)) is path
     check(gpu, fst, random_output(rng, 3 * 2, 50), [3, 2])
 
 
 def test_each_back_end_of_these_tests_is_the_path_that_it_names(back_end, request):
     graph = DenominatorGraph(random_den_fst(np.random.default_rng(0)), 23)
-    chosen = type(denominator_pass(graph, 0.1, back_end, BatchShape(3, 2), back_end.empty))
+    chosen = path_of(graph, back_end, BatchShape(3, 2))
     expected = {
         "cpu": (CpuDenominator, None),
         "one-sequence-blocks": (SharedDenominator, 1),

@@ -1,7 +1,5 @@
 """The whole objective against the float64 reference."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -18,8 +16,7 @@ from chain import (
 from chain.graph.supervision import merge_supervision
 from chain.io.fst import Fst
 from chain.objective import numerator_batch
-from chain.objective.eager import ChainResult, Target, score
-from chain.objective.loss import Loss, backward
+from chain.objective.eager import ChainResult
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.numerator_split import sequence_graphs
 from chain.objective.objective import ChainObjective
@@ -188,57 +185,6 @@ def test_the_xent_objective_reads_only_where_there_are_posteriors(device):
     objective.run(device.array(batch.data), CuMatrix(device.array(output)), None, None)
     objective.score_xent(CuMatrix(device.array(np.where(expected > 0, xent, np.float32("nan")))), objfs)
     assert_allclose(device.to_host(objfs), (expected * xent).reshape(90, 3, PDFS).sum((0, 2)), atol=1e-4)
-
-
-def test_batch_major_rows(back_end):
-    rng, order = np.random.default_rng(6), np.arange(12).reshape(4, 3).T.ravel()
-    supervision, output, weights = (
-        random_supervision(rng, [4, 2, 3], PDFS),
-        random_output(rng, 12, PDFS),
-        rng.random(12),
-    )
-    results = []
-    for batch_major, rows in ((False, slice(None)), (True, order)):
-        matrices = [CuMatrix(back_end.array(output[rows])) for _ in range(3)]
-        targets = *map(Target, matrices[1:]), back_end.empty(4, np.float64)
-        score(OPTS, GRAPH, supervision, matrices[0], *targets, deriv_weights=weights, batch_major=batch_major)
-        results.append(np.hstack([back_end.to_host(matrix.array) for matrix in matrices]))
-    assert_array_equal(results[0][order], results[1])
-
-
-def test_factors_multiply_whole_derivatives_and_either_may_be_left_out(back_end):
-    rng = np.random.default_rng(9)
-    supervision, output = (
-        random_supervision(rng, [4, 3], PDFS),
-        back_end.array(random_output(rng, 8, PDFS, 20)),
-    )
-    expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
-    for place, whole in enumerate((expected.deriv, expected.xent_deriv)):
-        matrix, targets = CuMatrix(back_end.array(np.ones((8, PDFS), np.float32))), [Target(None)] * 2
-        targets[place] = Target(matrix, -0.25)
-        score(OPTS, GRAPH, supervision, CuMatrix(output), *targets, back_end.empty(4, np.float64))
-        assert_array_equal(back_end.to_host(matrix.array), -0.25 * back_end.to_host(whole))
-
-
-@pytest.mark.parametrize("mean", [False, True])
-@pytest.mark.parametrize(("gradient", "dropped"), [(1, False), (-3, False), (1, True)])
-def test_a_loss_and_its_backward_pass(device, mean, gradient, dropped):
-    rng, opts = np.random.default_rng(10), dataclasses.replace(OPTS, xent_regularize=0.25)
-    supervision = random_supervision(rng, [4, 3], PDFS, weight=0.5)
-    output, xent = random_output(rng, 16, PDFS).reshape(2, 8, PDFS)
-    output[3, 0] = np.nan if dropped else 0
-    expected = expected_objective(OPTS, GRAPH.fst, supervision.e2e_fsts, [4, 3 * (not dropped)], output, 0.5)
-    matrices = [CuMatrix(device.array(matrix)) for matrix in (output, xent, xent, xent)]
-    value, totals = device.empty(1), device.empty(4, np.float64)
-    correction = Loss(opts, GRAPH, supervision, mean, False).forward(
-        *matrices[:2], matrices[2:], value, totals
-    )
-    backward(matrices[2:], device.array(np.float32([gradient])), correction)
-    scale, xent_deriv = -1 / expected.weight if mean else -1, 0.25 * expected.xent_deriv
-    total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()
-    assert float(value[0]) == pytest.approx(scale * total, rel=1e-5)
-    for matrix, deriv in zip(matrices[2:], (expected.deriv, xent_deriv), strict=True):
-        assert_allclose(device.to_host(matrix.array), gradient * scale * deriv, atol=ATOL)
 
 
 @pytest.mark.parametrize(("last_cost", "fits"), [(2.5, True), (3.0, False)])

@@ -24,6 +24,9 @@ class Allocation:
         self.bytes = self.buffer[start : start + size]
         self._guards = self.buffer[:start], self.buffer[start + size :]
 
+    def view(self, shape, dtype):
+        return self.bytes.view(dtype).reshape(shape)
+
     def is_overrun(self):
         return any(guard.tobytes().strip(b"\xff") for guard in self._guards)
 
@@ -62,8 +65,14 @@ class ndarray:
     device = Device()
     __array_ufunc__ = None
 
-    def __init__(self, host, allocation):
-        self.host, self.allocation = host, allocation
+    def __init__(self, shape, dtype, allocation):
+        self.host, self.allocation = allocation.view(shape, dtype), allocation
+
+    @classmethod
+    def over(cls, host, allocation):
+        array = cls.__new__(cls)
+        array.host, array.allocation = host, allocation
+        return array
 
     def __getattr__(self, name):
         if name in _DESCRIPTIONS:
@@ -73,7 +82,7 @@ class ndarray:
         member = getattr(np.ndarray, name)
         if callable(member):
             return functools.partial(compute, member, self)
-        return ndarray(getattr(self.host, name), self.allocation)
+        return ndarray.over(getattr(self.host, name), self.allocation)
 
     @property
     def data(self):
@@ -158,14 +167,14 @@ def compute(function, *args, **kwargs):
     if isinstance(result, np.ndarray) and inputs and result.base is inputs[0].allocation.buffer:
         if name not in _MOVES:
             get_current_stream().refuse_in_capture(f"the CuPy expression {name}")
-        return ndarray(result, inputs[0].allocation)
+        return ndarray.over(result, inputs[0].allocation)
     get_current_stream().refuse_in_capture(f"the CuPy expression {name}")
     return asarray(result) if isinstance(result, np.ndarray | np.generic) else result
 
 
 def empty(shape, dtype=float):
     allocation = Allocation(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-    return ndarray(allocation.bytes.view(dtype).reshape(shape), allocation)
+    return ndarray(shape, dtype, allocation)
 
 
 def zeros(shape, dtype=float):

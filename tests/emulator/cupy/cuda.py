@@ -8,6 +8,8 @@ from collections import Counter, deque
 from types import SimpleNamespace
 from typing import ClassVar
 
+import numpy as np
+
 
 class CUDARuntimeError(RuntimeError):
     def __init__(self, message, status=1):
@@ -140,6 +142,19 @@ _thread = _Thread()
 
 def get_current_stream(device=0):
     return _thread.streams[-1]
+
+
+class UnownedMemory:
+    def __init__(self, address, size, owner, device):
+        self.buffer = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+class MemoryPointer:
+    def __init__(self, memory, offset):
+        self.buffer, self._offset = memory.buffer, offset
+
+    def view(self, shape, dtype):
+        return np.ndarray(shape, dtype, self.buffer, self._offset)
 
 
 def alloc_pinned_memory(size):
