@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Hashable
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,7 +30,6 @@ from chain.objective.den_graph import DenominatorGraph
 from chain.objective.loss import Loss
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
-from cudamatrix.device import Device
 from cudamatrix.errors import DeviceError, ShapeError
 from cudamatrix.tape import Tape
 
@@ -178,7 +176,7 @@ class ChainLoss(torch.nn.Module):
                     f"xent_output is on {tensor.device}, but output on {output.device}; move it"
                 )
         self.graph.check_outputs(output.shape[2])
-        shape = BatchShape(count, frames, batch_major=not output.transpose(0, 1).is_contiguous())
+        shape = BatchShape(count, frames, batch_major=output.stride(0) >= output.stride(1))
         scores, xent = _dense(output, shape), None if xent_output is None else _dense(xent_output, shape)
         wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent)]
         loss = Loss(self.opts, self.graph, shape, reduction == "mean")
@@ -206,9 +204,10 @@ class _Function(torch.autograd.Function):
         return value, totals
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
         """It gives the derivatives away, so a second pass over a retained graph computes them again."""
+        if torch.is_grad_enabled():
+            raise OptionError("ChainLoss has no second derivative; call backward without create_graph")
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
         (runner, correction, derivs), ctx.pending = ctx.pending, None
@@ -264,7 +263,7 @@ class _Cuda:
                 f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
             )
         self._device, self._tapes = device, graph.layout(_tapes, device)
-        self._gpu, self._stream = _cupys_view(torch.cuda.current_stream(device))
+        self._stream = torch.cuda.current_stream(device).cuda_stream
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """A host array to fill and `send`. Its base is a pinned tensor, which torch keeps for the copy."""
@@ -276,32 +275,28 @@ class _Cuda:
     def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = *step, *map(bool, addresses)
-        with self._gpu.selected(), self._stream:
-            if (tape := self._tapes.get(key)) is None:
-                forms = [
-                    None if t is None else (t.numel(), str(t.dtype).removeprefix("torch.")) for t in tensors
-                ]
-                tape = self._tapes[key] = Tape(self._gpu, partial(step[0], *step[1:]), forms)
-                if len(self._tapes) > _MAX_TAPES:
-                    self._tapes.popitem(last=False)
-            scratch = torch.empty(tape.scratch_bytes, dtype=torch.uint8, device=self._device)
-            tape(scratch.data_ptr(), *addresses)
+        tape = self._tapes.get(key) or self._record(key, partial(step[0], *step[1:]), tensors)
+        if not tape.scratch_bytes:
+            return tape(self._stream, 0, *addresses)
+        scratch = torch.empty(tape.scratch_bytes, dtype=torch.uint8, device=self._device)
+        return tape(self._stream, scratch.data_ptr(), *addresses)
+
+    def _record(
+        self, key: Hashable, step: Callable[..., None], tensors: Sequence[torch.Tensor | None]
+    ) -> Tape:
+        try:
+            from cudamatrix.gpu import open_gpu
+        except ImportError:
+            raise DeviceError(
+                "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
+            ) from None
+        forms = [None if t is None else (t.numel(), str(t.dtype).removeprefix("torch.")) for t in tensors]
+        tape = self._tapes[key] = Tape(open_gpu(self._device.index), step, forms)
+        if len(self._tapes) > _MAX_TAPES:
+            self._tapes.popitem(last=False)
+        return tape
 
 
 def _tapes(*_: object) -> OrderedDict[Hashable, Tape]:
     """They point into a graph's layouts, so it keeps them with those."""
     return OrderedDict()
-
-
-@cache
-def _cupys_view(stream: torch.cuda.Stream) -> tuple[Device, Any]:
-    """Of torch's stream and its device. Older releases of torch lack the CUDA stream protocol."""
-    try:
-        from cudamatrix.gpu import open_gpu
-    except ImportError:
-        raise DeviceError(
-            "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
-        ) from None
-    foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
-    with (gpu := open_gpu(stream.device_index)).selected():
-        return gpu, gpu.xp.cuda.Stream.from_external(foreign)

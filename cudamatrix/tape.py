@@ -3,12 +3,13 @@
 A CUDA graph freezes its addresses, so it cannot serve a caller whose arrays are new at every call. A tape
 runs the function once on arrays at made-up addresses, and keeps the launches' arguments in one buffer. The
 words that hold such an address are known by their top bits, which as a float or a double would be a NaN, and
-as an integer more than any size. A replay rewrites those words.
+as an integer more than any size. A replay rewrites those words, and hands the buffer to the driver.
 
     made-up address = TAG [16 bits] | number of the operand [8 bits] | offset in it [40 bits]
 """
 
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -34,32 +35,53 @@ class Tape:
     def __init__(
         self, gpu: Device, function: Callable[..., object], operands: Sequence[tuple[Shape, DTypeLike] | None]
     ) -> None:
+        self._gpu: Any = gpu
         self.scratch_bytes = 0
 
         def allocate(shape: Shape, dtype: DTypeLike = np.float32) -> Array:
-            array = _placeholder(gpu, 0, self.scratch_bytes, shape, dtype)
-            self.scratch_bytes += ceil_div(array.nbytes, _ALIGNMENT) * _ALIGNMENT
-            return array
+            scratch = _placeholder(gpu, 0, self.scratch_bytes, shape, dtype)
+            self.scratch_bytes += ceil_div(scratch.nbytes, _ALIGNMENT) * _ALIGNMENT
+            return scratch
 
         arrays = [form and _placeholder(gpu, number, 0, *form) for number, form in enumerate(operands, 1)]
         launches: list[Launch] = []
         token = RECORDING.set(launches)
         try:
-            function(allocate, *arrays)
+            with gpu.selected():
+                function(allocate, *arrays)
+                self._load(launches)
         finally:
             RECORDING.reset(token)
 
-        self._words, self._launches = _in_one_buffer(launches)
-        self._slots = np.flatnonzero(self._words >> 48 == _TAG)
-        self._numbers, self._offsets = np.divmod(self._words[self._slots] - (_TAG << 48), 1 << _OFFSET_BITS)
+    def _load(self, launches: list[Launch]) -> None:
         self._lock = threading.Lock()
+        self._words, places = _in_one_buffer(launches)
+        self._slots = [
+            (slot, *divmod(word - (_TAG << 48), 1 << _OFFSET_BITS))
+            for slot, word in enumerate(self._words)
+            if word >> 48 == _TAG
+        ]
+        # The driver takes a list of pointers to a launch's arguments.
+        self._pointers = array("Q", (_address(self._words) + place for own in places for place in own))
+        lists = accumulate((8 * len(own) for own in places), initial=_address(self._pointers))
+        self._launches = [
+            (function.kernel.ptr, *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes, next(lists))
+            for function, grid, block, _, shared_bytes in launches
+        ]
 
-    def __call__(self, scratch: int, *operands: int) -> None:
-        """Queue the launches on the current stream, over the memory at these addresses."""
-        with self._lock:
-            self._words[self._slots] = np.array((scratch, *operands))[self._numbers] + self._offsets
-            for function, grid, block, arguments, shared_bytes in self._launches:
-                function(grid, block, arguments, shared_mem=shared_bytes)
+    def __call__(self, stream: int, *addresses: int) -> None:
+        """Queue the launches on a CUDA stream. addresses: of the scratch memory, then of each operand."""
+        cuda, words = self._gpu.xp.cuda, self._words
+        previous, launch = cuda.runtime.getDevice(), cuda.driver.launchKernel
+        cuda.runtime.setDevice(self._gpu.index)  # even if it is the same: a new thread has no context yet
+        try:
+            with self._lock:
+                for slot, number, offset in self._slots:
+                    words[slot] = addresses[number] + offset
+                for *settings, pointers in self._launches:
+                    launch(*settings, stream, pointers, 0)
+        finally:
+            cuda.runtime.setDevice(previous)
 
 
 def _placeholder(gpu: Any, number: int, offset: int, shape: Shape, dtype: DTypeLike) -> Array:
@@ -68,20 +90,20 @@ def _placeholder(gpu: Any, number: int, offset: int, shape: Shape, dtype: DTypeL
     return gpu.xp.ndarray(shape, dtype, cuda.MemoryPointer(memory, offset))
 
 
-def _in_one_buffer(launches: list[Launch]) -> tuple[np.ndarray, list[Launch]]:
-    """An int64 buffer of the distinct arguments, and the launches with views of it in their place."""
+def _in_one_buffer(launches: list[Launch]) -> tuple[array, list[list[int]]]:
+    """The distinct arguments as 64-bit words, and the byte at which each of each launch's starts."""
+    words = array("Q")
+    places: dict[bytes, int] = {}
 
-    def bits(argument: Any) -> tuple[np.dtype, bytes]:
+    def place(argument: Any) -> int:
         value = argument if isinstance(argument, np.generic | np.ndarray) else np.uint64(argument.data.ptr)
-        return value.dtype, value.tobytes()
+        if (data := value.tobytes()) not in places:
+            places[data] = 8 * len(words)
+            words.frombytes(data + bytes(-len(data) % 8))
+        return places[data]
 
-    by_launch = [tuple(map(bits, launch.arguments)) for launch in launches]
-    distinct = dict.fromkeys(value for values in by_launch for value in values)
-    padded = [data + bytes(-len(data) % 8) for _, data in distinct]
-    buffer = bytearray().join(padded)
-    starts = accumulate(map(len, padded), initial=0)
-    views = {value: np.frombuffer(buffer, value[0], 1, next(starts)) for value in distinct}
-    return np.frombuffer(buffer, np.int64), [
-        launch._replace(arguments=tuple(map(views.get, values)))
-        for launch, values in zip(launches, by_launch, strict=True)
-    ]
+    return words, [list(map(place, launch.arguments)) for launch in launches]
+
+
+def _address(words: array) -> int:
+    return words.buffer_info()[0]

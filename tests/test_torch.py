@@ -148,6 +148,12 @@ def test_the_mean_is_over_the_frames_kept_and_a_retained_graph_gives_the_same_ag
     assert gradient(output).any()
 
 
+def test_a_second_derivative_is_refused(where):
+    output = leaf(OUTPUT, where)
+    with pytest.raises(ChainError, match="without create_graph"):
+        torch.autograd.grad(ChainLoss(GRAPH, OPTS)(output, SUPERVISION), output, create_graph=True)
+
+
 def test_a_batch_with_every_sequence_dropped_has_zero_loss(where):
     supervision = Supervision.per_sequence([random_numerator(RNG, 60, PDFS)] * 3, LENGTHS, PDFS)
     criterion, output = ChainLoss(GRAPH, OPTS), leaf(OUTPUT, where)

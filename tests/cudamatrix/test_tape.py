@@ -1,5 +1,6 @@
 """Recording launches, and replaying them over other memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ PROBES = Path(__file__).with_name("probes.cu")
 
 def replay(gpu, tape, *arrays):
     scratch = gpu.empty(tape.scratch_bytes, np.uint8)
-    tape(*(0 if array is None else array.data.ptr for array in (scratch, *arrays)))
+    tape(0, *(0 if array is None else array.data.ptr for array in (scratch, *arrays)))
 
 
 def test_operands_and_scratch_move_and_other_arrays_stay(gpu):
@@ -55,6 +56,16 @@ def test_no_number_is_taken_for_an_address(gpu, integer, real, wide, double):
 
     replay(gpu, Tape(gpu, function, [(7, np.float64)]), out := gpu.empty(7, np.float64))
     assert_array_equal(gpu.to_host(out), [integer, real, 1, wide, integer, double, 1])
+
+
+def test_a_thread_that_has_not_used_the_gpu_can_replay(gpu):
+    tape, array = (
+        Tape(gpu, lambda _, a: gpu.fill_zero(a), [(3, np.float32)]),
+        gpu.array(np.ones(3, np.float32)),
+    )
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(tape, 0, 0, array.data.ptr).result()
+    assert not gpu.to_host(array).any()
 
 
 def test_launches_run_again_after_a_recording_fails(gpu):

@@ -36,7 +36,7 @@ class Steps:
             forms = [None if array is None else (array.shape, array.dtype) for array in arrays]
             self.tapes[step] = Tape(self.device, partial(*step), forms)
         scratch = self.device.empty(self.tapes[step].scratch_bytes, np.uint8)
-        self.tapes[step](*(0 if array is None else array.data.ptr for array in (scratch, *arrays)))
+        self.tapes[step](0, *(0 if array is None else array.data.ptr for array in (scratch, *arrays)))
 
     def check(self, seed, lengths, weight, gradient=1, dropped=False, deviation=2):
         rng, device, loss = np.random.default_rng(seed), self.device, self.loss

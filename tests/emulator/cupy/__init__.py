@@ -6,10 +6,12 @@ import numpy as np
 
 from cupy import cuda
 from cupy.arrays import asarray, asnumpy, compute, empty, from_dlpack, ndarray, zeros
-from cupy.kernels import RawModule
+from cupy.kernels import RawModule, driver
 
 __all__ = ["RawModule", "asarray", "asnumpy", "cuda", "empty", "from_dlpack", "ndarray", "zeros"]
 __version__ = "emulated"
+
+cuda.driver = driver
 
 
 def __getattr__(name):

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import math
 import threading
+from types import SimpleNamespace
 
 import emulator_build
 import numpy as np
@@ -14,6 +15,7 @@ from cupy.cuda import CUDARuntimeError, runtime
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _MAX_PARAMETER_BYTES = 4096
+_KERNELS = []
 _KINDS = {"p": "pointer", "i": "integer", "f": "float", "V": "struct"}
 
 
@@ -33,18 +35,36 @@ class RawModule:
         return RawKernel(name, _Entry.in_dll(self._library, f"entry_{name}"))
 
 
+def _launch_by_pointers(function, *settings):
+    """The driver's entry, which knows only where the arguments lie."""
+    *extents, shared_bytes, _, pointers, _ = settings
+    kernel = _KERNELS[function]
+    starts = (ctypes.c_void_p * len(kernel.signature)).from_address(pointers)
+    codes = {"pointer": "u", "integer": "i", "float": "f", "struct": "V"}
+    args = [
+        np.frombuffer(ctypes.string_at(start, size), f"{codes[kind]}{size}")
+        for start, (kind, size) in zip(starts, kernel.signature, strict=True)
+    ]
+    kernel(extents[:3], extents[3:], args, shared_bytes)
+
+
+driver = SimpleNamespace(launchKernel=_launch_by_pointers)
+
+
 class RawKernel:
     def __init__(self, name, entry):
         self.name, self._entry = name, entry
+        self.kernel = SimpleNamespace(ptr=len(_KERNELS))
+        _KERNELS.append(self)
         self.max_dynamic_shared_size_bytes = 48 << 10
         codes = itertools.takewhile(bool, entry.signature)
-        self._signature = [(_KINDS[chr(code & 255)], code >> 8) for code in codes]
+        self.signature = [(_KINDS[chr(code & 255)], code >> 8) for code in codes]
 
     def __call__(self, grid, block, args, shared_mem=0):
         grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
         self._check_limits(grid, block, shared_mem)
-        if len(args) != len(self._signature):
-            raise TypeError(f"{self.name} takes {len(self._signature)} arguments, not {len(args)}")
+        if len(args) != len(self.signature):
+            raise TypeError(f"{self.name} takes {len(self.signature)} arguments, not {len(args)}")
         values = [self._value(position, arg) for position, arg in enumerate(args)]
 
         def launch():
@@ -70,12 +90,12 @@ class RawKernel:
             <= runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin
         ):
             raise CUDARuntimeError(f"{self.name}: {shared_bytes} bytes of shared memory are too many")
-        if sum(size for _, size in self._signature) > _MAX_PARAMETER_BYTES:
+        if sum(size for _, size in self.signature) > _MAX_PARAMETER_BYTES:
             raise CUDARuntimeError(f"{self.name}: the parameters exceed {_MAX_PARAMETER_BYTES} bytes")
 
     def _value(self, position, arg):
         """The argument's bytes. A uint64 may stand for a pointer."""
-        expected = self._signature[position]
+        expected = self.signature[position]
         if isinstance(arg, ndarray):
             kind, value = "pointer", np.array(arg.data.ptr, np.uint64)
         elif isinstance(arg, np.generic | np.ndarray) and arg.size == 1:
