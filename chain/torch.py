@@ -164,7 +164,7 @@ class ChainLoss(torch.nn.Module):
             if (
                 tensor.shape != output.shape
                 or tensor.ndim != 3
-                or len(tensor) != count
+                or tensor.shape[0] != count
                 or tensor.shape[1] < frames
             ):
                 raise ShapeError(
@@ -276,10 +276,11 @@ class _Cuda:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = *step, *map(bool, addresses)
         tape = self._tapes.get(key) or self._record(key, partial(step[0], *step[1:]), tensors)
-        if not tape.scratch_bytes:
-            return tape(self._stream, 0, *addresses)
-        scratch = torch.empty(tape.scratch_bytes, dtype=torch.uint8, device=self._device)
-        return tape(self._stream, scratch.data_ptr(), *addresses)
+        if tape.scratch_bytes:
+            scratch = torch.empty(tape.scratch_bytes, dtype=torch.uint8, device=self._device)
+            tape(self._stream, scratch.data_ptr(), *addresses)
+        else:
+            tape(self._stream, 0, *addresses)
 
     def _record(
         self, key: Hashable, step: Callable[..., None], tensors: Sequence[torch.Tensor | None]

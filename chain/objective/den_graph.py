@@ -74,7 +74,7 @@ class DenominatorGraph:
         self.num_states = fst.num_states
         self.initial_probs = _initial_probs(fst, name)
         self.factored = _factor(fst, self.initial_probs, name)
-        self._unused_pdfs = np.bincount(fst.arcs["ilabel"] - 1, minlength=num_pdfs) == 0
+        self._unused_pdfs = np.flatnonzero(np.bincount(fst.arcs["ilabel"] - 1, minlength=num_pdfs) == 0)
         self._layouts: dict[Hashable, Any] = {}
 
     @classmethod
@@ -107,8 +107,9 @@ class DenominatorGraph:
                 f"the examples have {numerators.num_pdfs} pdfs, but {self.name} was read for a model with "
                 f"{self.num_pdfs}; make the model, the graph and the examples from one tree"
             )
-        if (lacking := np.flatnonzero(numerators.used_pdfs & self._unused_pdfs)).size:
-            self._unused_pdfs = np.zeros_like(self._unused_pdfs)
+        unused = self._unused_pdfs
+        if unused.size and (lacking := unused[numerators.used_pdfs[unused]]).size:
+            self._unused_pdfs = unused[:0]
             logger.warning(
                 "The examples use %d pdfs, such as %d, that %s lacks. Was that den.fst made with them?",
                 *(lacking.size, lacking[0], self.name),

@@ -25,14 +25,13 @@ from cudamatrix.device import Array, device_of
 from cudamatrix.matrix import CuMatrix
 
 
-def write_head(supervision: Supervision, row_weights: np.ndarray | float, head: np.ndarray) -> None:
+def write_head(lengths: np.ndarray, weight: float, row_weights: np.ndarray | float, head: np.ndarray) -> None:
     """What the denominator needs of a supervision, as float32 [(2 + T) * N].
 
     That is N lengths, as the bits of int32; its weight, N times; and a weight for each derivative row.
     """
-    count = supervision.num_sequences
-    head.view(np.int32)[:count] = supervision.lengths
-    head[count : 2 * count], head[2 * count :] = supervision.weight, row_weights
+    count = len(lengths)
+    head[:count], head[count : 2 * count], head[2 * count :] = lengths.view(np.float32), weight, row_weights
 
 
 class EagerObjective(NamedTuple):
@@ -121,7 +120,7 @@ def compute_chain_objf_and_deriv(
     check_matrices(graph, shape, output)
     row_weights = checked_deriv_weights(deriv_weights, supervision)
     head = device.pinned((2 + shape.num_frames) * shape.num_sequences)
-    write_head(supervision, 1 if row_weights is None else row_weights, head)
+    write_head(supervision.lengths, supervision.weight, 1.0 if row_weights is None else row_weights, head)
     with device.selected():
         matrices = [CuMatrix(device.empty(output.shape)) for _ in range(2)]
         sums, totals = device.empty((2, shape.num_sequences), np.float64), device.empty(4, np.float64)

@@ -37,8 +37,9 @@ class Loss(NamedTuple):
 
     def write_head(self, supervision: Supervision, head: np.ndarray) -> None:
         """Every row's weight is the loss's derivative by the objective, should no sequence be dropped."""
-        expected = float(np.float32(supervision.weight)) * int(supervision.lengths.sum()) * self.mean
-        write_head(supervision, -1 / (expected or 1), head)
+        lengths, weight = supervision.lengths, supervision.weight
+        expected = self.mean and float(np.float32(weight)) * sum(lengths.tolist())
+        write_head(lengths, weight, -1 / (expected or 1), head)
 
     def start(self, allocate: Callable[..., Array], *shared: Array | None) -> None:
         """shared: the head, sums, output and two derivatives of an `EagerObjective`."""

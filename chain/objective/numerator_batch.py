@@ -84,14 +84,9 @@ class NumeratorBatch:
     ) -> NumeratorBatch:
         """deriv_weights: [T * N], time-major; None or empty means ones. A sequence of length 0 is ignored."""
         graphs, lengths, num_pdfs = sequence_graphs(supervision), supervision.lengths, supervision.label_dim
-        count, frames, arcs = (
-            supervision.num_sequences,
-            supervision.frames_per_sequence,
-            words_of(graphs.arcs),
-        )
-        offsets = np.asarray(graphs.state_offsets, np.int64), np.asarray(graphs.offsets, np.int64)
-        headers = np.zeros((count, HEADER_WORDS), np.int64)
-        words, lowest, highest = _plan_records(headers, *offsets, arcs, lengths, frames, num_pdfs)
+        count, frames = supervision.num_sequences, supervision.frames_per_sequence
+        offsets, arcs = (graphs.state_offsets, graphs.offsets), words_of(graphs.arcs)
+        words, lowest, highest = _plan_records(*offsets, arcs, lengths, frames, num_pdfs)
         if lowest < 1 or highest > num_pdfs:
             raise DataError(
                 f"{supervision.source}: the numerator's labels run from {lowest} to {highest}, but must be "
@@ -100,11 +95,10 @@ class NumeratorBatch:
         _check_size(4 * words, supervision)
 
         data, weights = empty(words, np.int32), checked_deriv_weights(deriv_weights, supervision)
-        data[: headers.size] = headers.ravel()
-        parts, used_pdfs = sections(data, count, frames), np.zeros(num_pdfs, np.bool_)
-        parts.lengths[:], parts.weight[:] = lengths, supervision.weight
-        parts.deriv_weights[:] = 1 if weights is None else weights
-        pairs = _write_records(data, *offsets, graphs.final.view(np.int32), arcs, used_pdfs)
+        used_pdfs, weight = np.zeros(num_pdfs, np.bool_), float(supervision.weight)
+        pairs = _write_batch(data, *offsets, graphs.final, arcs, lengths, frames, weight, used_pdfs)
+        if weights is not None:
+            sections(data, count, frames).deriv_weights[:] = weights
         needed = max(pairs, 4 * words, _MIN_CELLS)
         _check_size(needed, supervision)
         cells = 1 << (needed - 1).bit_length()
@@ -165,7 +159,6 @@ def read_record(data: np.ndarray, num_sequences: int, sequence: int) -> Record:
 
 @numba.njit(cache=True, nogil=True)
 def _plan_records(
-    headers: np.ndarray,
     state_offsets: np.ndarray,
     offsets: np.ndarray,
     arcs: np.ndarray,
@@ -173,103 +166,114 @@ def _plan_records(
     num_frames: int,
     num_pdfs: int,
 ) -> tuple[int, int, int]:
-    """Begin the headers. Returns the size of the batch, and the lowest and highest labels."""
-    words = (HEADER_WORDS + 1 + num_frames) * len(headers) + 1
-    for n in range(len(headers)):
+    """The size of the batch, and the lowest and highest labels."""
+    words = (HEADER_WORDS + 1 + num_frames) * len(lengths) + 1
+    for n in range(len(lengths)):
         first, last = state_offsets[n], state_offsets[n + 1]
-        states, num_arcs = last - first, offsets[last] - offsets[first]
-        headers[n, 0], headers[n, 2], headers[n, 3] = words, states, num_arcs
-        words += min(num_arcs, num_pdfs) + 3 * states + 6 * num_arcs + 2 * lengths[n] + 5
+        words += _record_words(last - first, offsets[last] - offsets[first], lengths[n], num_pdfs)
     lowest = highest = arcs[0, 0] if len(arcs) else 1
     for arc in range(len(arcs)):
         lowest, highest = min(lowest, arcs[arc, 0]), max(highest, arcs[arc, 0])
     return words, lowest, highest
 
 
+@numba.njit(inline="always")
+def _record_words(num_states: int, num_arcs: int, length: int, num_pdfs: int) -> int:
+    return min(num_arcs, num_pdfs) + 3 * num_states + 6 * num_arcs + 2 * length + 5
+
+
 @numba.njit(cache=True, nogil=True)
-def _write_records(
+def _write_batch(
     data: np.ndarray,
     state_offsets: np.ndarray,
     offsets: np.ndarray,
     final: np.ndarray,
     arcs: np.ndarray,
+    lengths: np.ndarray,
+    num_frames: int,
+    weight: float,
     used_pdfs: np.ndarray,
 ) -> int:
-    """Complete the headers and write the records. Returns the larger of the numbers of cells and scores.
+    """Fill `data`, with derivative weights of 1. Returns the larger of the numbers of cells and scores.
 
-    final, and arcs [A, 4] as (label, label, cost, next state), hold the bits of costs. States have a few arcs
-    each, so loops over one state's arcs would spend their time on mispredicted branches; these are flat.
+    arcs [A, 4] are (label, label, bits of the cost, next state). States have a few arcs each, so loops over
+    one state's arcs would spend their time on mispredicted branches; there is one flat loop each way.
     """
-    count, cells, scores = len(state_offsets) - 1, 0, 0
-    place, sources = np.full(len(used_pdfs), -1, np.int32), np.zeros(len(arcs) + 1, np.uint32)
-    bounds = np.empty((len(final) + 1, 2), np.int32)
-    for start in offsets[1:]:
-        sources[np.uint64(start)] += 1
-    state = 0
-    for arc in range(len(arcs)):
-        sources[arc] = state = state + sources[arc]
-    for sequence in range(count):
-        header, first, last = HEADER_WORDS * sequence, state_offsets[sequence], state_offsets[sequence + 1]
-        own, source = arcs[offsets[first] : offsets[last]], sources[offsets[first] : offsets[last]]
-        listed, used = data[data[header] :], 0
-        for arc in range(len(own)):
-            pdf = np.uint32(own[arc, 0] - 1)
-            is_new = place[pdf] < 0
-            listed[np.uint32(used)], place[pdf] = pdf, used if is_new else place[pdf]
-            used += is_new
-            source[arc] -= first
-        data[header + 1] = used
+    count, cells, scores, final_bits = len(lengths), 0, 0, final.view(np.int32)
+    start = (HEADER_WORDS + 1 + num_frames) * count + 1
+    floats = data[(HEADER_WORDS + 1) * count : start].view(np.float32)
+    floats[:] = 1
+    floats[0] = weight
+    most_states, most_arcs = np.diff(state_offsets).max(), np.diff(offsets[state_offsets]).max()
+    place, source = np.full(len(used_pdfs), -1, np.int32), np.empty(most_arcs + 1, np.uint32)
+    bounds, slots = np.empty((most_states + 1, 2), np.int32), np.empty(most_states, np.uint32)
 
-        pdfs, log_final, lowest, own_cells, incoming, arcs_in, outgoing, arcs_out = read_record(
-            data, count, sequence
-        )
-        own_final, ends, skipped = final[first:last], offsets[first + 1 : last + 1], offsets[first]
-        incoming[:] = outgoing[0] = own_cells[0] = 0
+    for n in range(count):
+        first, last, header = state_offsets[n], state_offsets[n + 1], HEADER_WORDS * n
+        states, skipped, ends = last - first, offsets[first], offsets[first + 1 : last + 1]
+        own = arcs[skipped : offsets[last]]
+        source[: len(own)] = 0
+        for state in range(states):  # `source` begins as the number of states that end before each arc
+            source[np.uint64(ends[state] - skipped)] += 1
+            slots[state], bounds[state, 0], bounds[state + 1, 1] = 0, states, 0
+
+        listed, used, leaving, end = data[start:], np.uint32(0), np.uint32(0), 0
         for arc in range(len(own)):
-            incoming[np.uint32(own[arc, 3])] += 1
-        for state in range(len(ends)):
-            log_final[state], outgoing[state + 1] = own_final[state] ^ _SIGN, ends[state] - skipped
-        total = 0
-        for state in range(len(incoming)):  # these are the lists' ends, and move back as arcs are added
-            incoming[state] = total = total + incoming[state]
-        for arc in range(len(own)):
-            dest, at, weight = np.uint32(own[arc, 3]), place[np.uint32(own[arc, 0] - 1)], own[arc, 2] ^ _SIGN
-            incoming[dest] = slot = incoming[dest] - 1
-            into, out = np.uint32(3 * slot), np.uint32(3 * arc)
-            arcs_in[into], arcs_in[into + 1], arcs_in[into + 2] = source[arc], at, weight
-            arcs_out[out], arcs_out[out + 1], arcs_out[out + 2] = dest, at, weight
+            source[arc] = leaving = np.uint32(leaving + source[arc])
+            pdf, dest = np.uint32(own[arc, 0] - 1), own[arc, 3]
+            is_new = place[pdf] < 0
+            listed[used], place[pdf] = pdf, used if is_new else place[pdf]
+            used = np.uint32(used + is_new)
+            slots[np.uint32(dest)] += 1
+            bounds[np.uint32(leaving + 1), 1] = end = max(end, dest + 1)
+
+        data[header], data[header + 1], data[header + 2], data[header + 3] = start, used, states, len(own)
+        data[header + 4], data[header + 5], data[HEADER_WORDS * count + n] = cells, scores, lengths[n]
+        record = read_record(data, count, n)
+        pdfs, log_final, lowest, own_cells, incoming, arcs_in, outgoing, arcs_out = record
+        incoming[0] = outgoing[0] = total = 0
+        for state in range(states):  # `slots` turns from the number of arcs in to where the next one goes
+            log_final[state] = final_bits[np.uint64(first + state)] ^ _SIGN
+            slots[state], total = total, total + slots[state]
+            incoming[state + 1], outgoing[state + 1] = total, ends[state] - skipped
+
+        low = states
+        for done in range(len(own)):
+            back = np.uint32(len(own) - 1 - done)
+            dest, at, cost = own[back, 3], place[np.uint32(own[back, 0] - 1)], own[back, 2]
+            _put_arc(arcs_out, back, dest, at, cost)
+            _put_arc(arcs_in, slots[np.uint32(dest)], source[back], at, cost)
+            slots[np.uint32(dest)] += 1
+            bounds[source[back], 0] = low = min(low, dest)
         for pdf in pdfs:
             place[np.uint32(pdf)], used_pdfs[np.uint32(pdf)] = -1, True
 
-        data[header + 4], data[header + 5] = cells, scores
-        cells += _bound_states(own, source, bounds[: last - first + 1], lowest, own_cells)
-        scores += used * (len(lowest) - 1)
+        cells += _bound_states(bounds, states, lowest, own_cells)
+        scores += used * np.int64(lengths[n])
+        start += _record_words(states, len(own), lengths[n], len(used_pdfs))
     return max(cells, scores)
 
 
-@numba.njit(cache=True, nogil=True)
-def _bound_states(
-    arcs: np.ndarray, source: np.ndarray, bounds: np.ndarray, lowest: np.ndarray, cells: np.ndarray
-) -> int:
+@numba.njit(inline="always")
+def _put_arc(arcs: np.ndarray, arc: np.uint32, state: int, place: int, cost_bits: int) -> None:
+    word = 3 * np.int64(arc)
+    arcs[word], arcs[word + 1], arcs[word + 2] = state, place, cost_bits ^ _SIGN
+
+
+@numba.njit(inline="always")
+def _bound_states(bounds: np.ndarray, states: int, lowest: np.ndarray, cells: np.ndarray) -> int:
     """Fill in a record's `lowest` and `cells`, and return the number of cells.
 
-    bounds: scratch [S + 1, 2], for the lowest state that the states from each one on lead to, and one past
-    the highest for those before it.
+    bounds [S + 1, 2]: the lowest state that the states from each one on lead to, and one past the highest for
+    those before it. So far they have been found only for the states with arcs.
     """
-    states = len(bounds) - 1
-    for state in range(len(bounds)):
-        bounds[state, 0], bounds[state, 1] = states, 0
+    bounds[states, 0], bounds[0, 1] = states, 0
     low, end = states, 0
-    for arc in range(len(arcs)):
-        back = np.uint32(len(arcs) - 1 - arc)
-        low, end = min(low, arcs[back, 3]), max(end, arcs[arc, 3] + 1)
-        bounds[source[back], 0], bounds[source[arc] + 1, 1] = low, end
-    low, end = states, 0
-    for state in range(states):  # for the states with no arcs
+    for state in range(states):
         back = np.uint32(states - 1 - state)
         low, end = min(low, bounds[back, 0]), max(end, bounds[state + 1, 1])
         bounds[back, 0], bounds[state + 1, 1] = low, end
-    low, end, total = 0, min(states, 1), 0
+    low, end, total, cells[0] = 0, min(states, 1), 0, 0
     for t in range(len(lowest)):
         total += max(end - low, 0)
         lowest[t], cells[t + 1] = low, total
