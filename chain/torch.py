@@ -210,33 +210,33 @@ class _Function(torch.autograd.Function):
             raise OptionError("ChainLoss has no second derivative; call backward without create_graph")
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
-        (runner, correction, derivs), ctx.pending = ctx.pending, None
-        runner.run((Loss.backward, ctx.loss), gradient, correction, *derivs)
+        (runner, head, derivs), ctx.pending = ctx.pending, None
+        runner.run((Loss.backward, ctx.loss), gradient, head, *derivs)
         return *derivs, None, None, None
 
 
 def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    loss, supervision, (count, frames, _) = ctx.loss, ctx.supervision, ctx.loss.shape
+    loss, supervision = ctx.loss, ctx.supervision
     runner = _Cpu() if output.is_cpu else _Cuda(output.device, loss.graph)
     derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
-    loss.write_head(supervision, head := runner.outgoing((2 + frames) * count, np.float32))
-    shared = runner.send(head), output.new_empty(2 * count, dtype=torch.float64), output, *derivs
-    runner.run((Loss.start, loss), *shared)
+    head = runner.send(loss.head(supervision, runner.outgoing))
+    runner.run((Loss.start, loss), head, output, *derivs)
 
     batch = NumeratorBatch.from_supervision(supervision, empty=runner.outgoing)
     loss.graph.check(batch)
     value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
-    results = value, totals, (correction := output.new_empty(1))
-    runner.run((Loss.finish, loss, batch.capacity), runner.send(batch.data), xent_output, *results, *shared)
-    ctx.pending = runner, correction, derivs
+    tensors = runner.send(batch.data), xent_output, value, totals, head, output, *derivs
+    runner.run((Loss.finish, loss, batch.capacity), *tensors)
+    ctx.pending = runner, head, derivs
     return value, totals
 
 
 def _dense(tensor: torch.Tensor, shape: BatchShape) -> torch.Tensor:
     """The shape's frames of [N, T, pdfs], in float32 and in its order in memory. Copied only if need be."""
-    tensor = (tensor if tensor.shape[1] == shape.num_frames else tensor[:, : shape.num_frames]).float()
+    tensor = tensor if tensor.shape[1] == shape.num_frames else tensor[:, : shape.num_frames]
+    tensor = tensor if tensor.dtype is torch.float32 else tensor.float()
     return tensor.contiguous() if shape.batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
@@ -263,7 +263,7 @@ class _Cuda:
                 f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
             )
         self._device, self._tapes = device, graph.layout(_tapes, device)
-        self._stream = torch.cuda.current_stream(device).cuda_stream
+        self._stream = torch._C._cuda_getCurrentRawStream(device.index)  # a `Stream` is slow to make
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """A host array to fill and `send`. Its base is a pinned tensor, which torch keeps for the copy."""

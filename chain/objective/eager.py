@@ -5,6 +5,8 @@ is queued first, as if no sequence will be dropped, and the host packs meanwhile
 numerators' few occupancies, and clears the sequences that were dropped after all.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,34 +27,55 @@ from cudamatrix.device import Array, device_of
 from cudamatrix.matrix import CuMatrix
 
 
-def write_head(lengths: np.ndarray, weight: float, row_weights: np.ndarray | float, head: np.ndarray) -> None:
-    """What the denominator needs of a supervision, as float32 [(2 + T) * N].
+class Head(NamedTuple):
+    """Views of one small array: what the denominator needs of a supervision, and what it leaves behind."""
 
-    That is N lengths, as the bits of int32; its weight, N times; and a weight for each derivative row.
-    """
+    sums: Array  # float64 [2, N]; see `denominator_pass`
+    lengths: Array  # int32 [N]
+    weights: Array  # float32 [N]: the supervision's
+    row_weights: Array  # float32 [T * N]
+
+    @classmethod
+    def of(cls, array: Array, count: int) -> Head:
+        lengths, weights = array[4 * count : 5 * count].view(np.int32), array[5 * count : 6 * count]
+        return cls(
+            array[: 4 * count].view(np.float64).reshape(2, count), lengths, weights, array[6 * count :]
+        )
+
+
+def make_head(
+    lengths: np.ndarray,
+    frames: int,
+    weight: float,
+    row_weights: np.ndarray | float,
+    empty: Callable[..., Array],
+) -> np.ndarray:
+    """The float32 array of a `Head`, on the host."""
     count = len(lengths)
-    head[:count], head[count : 2 * count], head[2 * count :] = lengths.view(np.float32), weight, row_weights
+    head = empty((6 + frames) * count, np.float32)
+    head[4 * count : 5 * count], head[5 * count : 6 * count] = lengths.view(np.float32), weight
+    head[6 * count :] = row_weights
+    return head
 
 
 class EagerObjective(NamedTuple):
     """The two halves. They share only these arrays, and queue work on the current device without waiting.
 
-    head: see `write_head`. sums: see `denominator_pass`. The derivatives are float32, and are overwritten.
+    The derivatives are float32, and are overwritten.
     """
 
     opts: ChainTrainingOptions
     graph: DenominatorGraph
     shape: BatchShape
-    head: Array
-    sums: Array
+    head: Head
     output: CuMatrix
     deriv: CuMatrix | None
     xent_deriv: CuMatrix | None
 
     def run_denominator(self, allocate: Callable[..., Array]) -> None:
-        opts, output, (lengths, weights, row_weights) = self.opts, self.output, self._head_parts()
+        opts, output, (sums, lengths, weights, row_weights) = self.opts, self.output, self.head
         leak = float(opts.leaky_hmm_coefficient)
-        denominator = denominator_pass(self.graph, leak, output.device, self.shape, self.sums, allocate)
+        denominator = denominator_pass(self.graph, leak, output.device, self.shape, sums, allocate)
         denominator.forward(output, lengths)
         if self.deriv is not None:
             penalties = opts.l2_regularize, opts.out_of_range_regularize
@@ -74,18 +97,14 @@ class EagerObjective(NamedTuple):
 
         Returns each sequence's weight, which is 0 if it was dropped, and the numerators' occupancies.
         """
-        (lengths, _, row_weights), scales = self._head_parts(), allocate(self.shape.num_sequences, np.float32)
+        (sums, lengths, _, row_weights), scales = self.head, allocate(self.shape.num_sequences, np.float32)
         numerator = NumeratorComputation(self.output.device, self.shape, capacity, allocate)
         numerator.run(data, lengths, self.output)
-        add_up(numerator, self.sums, self.opts.l2_regularize, scales, totals)
+        add_up(numerator, sums, self.opts.l2_regularize, scales, totals)
         for matrix, factor in ((self.deriv, 1.0), (self.xent_deriv, xent_factor)):
             if matrix is not None:
                 numerator.add_occupancy(factor, scales, row_weights, matrix)
         return scales, numerator
-
-    def _head_parts(self) -> tuple[Array, Array, Array]:
-        head, count = self.head, self.shape.num_sequences
-        return head[:count].view(np.int32), head[count : 2 * count], head[2 * count :]
 
 
 @dataclass(frozen=True)
@@ -119,12 +138,12 @@ def compute_chain_objf_and_deriv(
     device, shape = output.device, BatchShape(supervision.num_sequences, supervision.frames_per_sequence)
     check_matrices(graph, shape, output)
     row_weights = checked_deriv_weights(deriv_weights, supervision)
-    head = device.pinned((2 + shape.num_frames) * shape.num_sequences)
-    write_head(supervision.lengths, supervision.weight, 1.0 if row_weights is None else row_weights, head)
+    by_row = 1.0 if row_weights is None else row_weights
+    head = make_head(supervision.lengths, shape.num_frames, supervision.weight, by_row, device.pinned)
     with device.selected():
         matrices = [CuMatrix(device.empty(output.shape)) for _ in range(2)]
-        sums, totals = device.empty((2, shape.num_sequences), np.float64), device.empty(4, np.float64)
-        objective = EagerObjective(opts, graph, shape, device.xp.asarray(head), sums, output, *matrices)
+        sent, totals = Head.of(device.xp.asarray(head), shape.num_sequences), device.empty(4, np.float64)
+        objective = EagerObjective(opts, graph, shape, sent, output, *matrices)
         objective.run_denominator(device.empty)
         batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
         graph.check(batch)

@@ -16,7 +16,7 @@ import numpy as np
 from chain.graph.supervision import Supervision
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.eager import EagerObjective, write_head
+from chain.objective.eager import EagerObjective, Head, make_head
 from chain.objective.numerator import KERNELS
 from chain.objective.numerator_batch import Capacity
 from chain.objective.options import ChainTrainingOptions
@@ -35,14 +35,14 @@ class Loss(NamedTuple):
     shape: BatchShape
     mean: bool
 
-    def write_head(self, supervision: Supervision, head: np.ndarray) -> None:
+    def head(self, supervision: Supervision, empty: Callable[..., Array]) -> np.ndarray:
         """Every row's weight is the loss's derivative by the objective, should no sequence be dropped."""
         lengths, weight = supervision.lengths, supervision.weight
         expected = self.mean and float(np.float32(weight)) * sum(lengths.tolist())
-        write_head(lengths, weight, -1 / (expected or 1), head)
+        return make_head(lengths, self.shape.num_frames, weight, -1 / (expected or 1), empty)
 
     def start(self, allocate: Callable[..., Array], *shared: Array | None) -> None:
-        """shared: the head, sums, output and two derivatives of an `EagerObjective`."""
+        """shared: the array of the `head`, the output, and the derivatives by the two outputs."""
         self._objective(*shared).run_denominator(allocate)
 
     def finish(
@@ -53,33 +53,31 @@ class Loss(NamedTuple):
         xent_output: Array | None,
         value: Array,
         totals: Array,
-        correction: Array,
         *shared: Array | None,
     ) -> None:
-        """Fill `value`, float32 [1]; `totals`, float64 [4]; and the derivatives by the two outputs.
+        """Fill `value`, float32 [1]; `totals`, float64 [4]; and the derivatives.
 
-        correction: float32 [1], for what those must still be multiplied by.
+        The head's last word, a row's weight, becomes what those must still be multiplied by.
         """
         objective, xent_regularize = self._objective(*shared), self.opts.xent_regularize
         scales, numerator = objective.run_numerators(
             numerators, capacity, totals, allocate, xent_factor=xent_regularize
         )
-        objfs, guess = None, objective.head[-1:]
+        objfs, factor = None, objective.head.row_weights[-1:]
         if xent_output is not None:
             numerator.dot(scales, self._matrix(xent_output), objfs := allocate(len(scales), np.float64))
         if objective.output.device.is_gpu:
             numbers = len(scales), np.float64(xent_regularize), self.mean
-            load_kernel(SOURCE, "loss_value")(1, 128, totals, objfs, *numbers, guess, value, correction)
+            load_kernel(SOURCE, "loss_value")(1, 128, totals, objfs, *numbers, value, factor)
         else:
             weight, xent = (self.mean and totals[2]) or 1, 0 if objfs is None else objfs.sum()
             value[0] = -(totals[0] + totals[1] + xent_regularize * xent) / weight
-            correction[0] = np.float32(-1 / weight) / guess[0]
+            factor[0] = np.float32(-1 / weight) / factor[0]
 
-    def backward(
-        self, _: Callable[..., Array], gradient: Array, correction: Array, *derivs: Array | None
-    ) -> None:
+    def backward(self, _: Callable[..., Array], gradient: Array, head: Array, *derivs: Array | None) -> None:
         """Finish the two derivatives in place. gradient: float32 [1], by the loss."""
-        device, arrays = device_of(correction), [deriv for deriv in derivs if deriv is not None]
+        device, correction = device_of(head), head[-1:]
+        arrays = [deriv for deriv in derivs if deriv is not None]
         if device.is_gpu:
             grid, size = (4 * device.num_multiprocessors, 2), np.int64(arrays[0].size)
             load_kernel(SOURCE, "loss_rescale")(grid, 256, *derivs, size, gradient, correction)
@@ -87,9 +85,9 @@ class Loss(NamedTuple):
             for array in arrays:
                 array *= scale
 
-    def _objective(self, head: Array, sums: Array, output: Array, *derivs: Array | None) -> EagerObjective:
+    def _objective(self, head: Array, output: Array, *derivs: Array | None) -> EagerObjective:
         deriv, xent_deriv = (None if array is None else self._matrix(array) for array in derivs)
-        arrays = head, sums.reshape(2, -1), self._matrix(output), deriv, xent_deriv
+        arrays = Head.of(head, self.shape.num_sequences), self._matrix(output), deriv, xent_deriv
         return EagerObjective(self.opts, self.graph, self.shape, *arrays)
 
     def _matrix(self, array: Array) -> CuMatrix:

@@ -133,7 +133,7 @@ def checked_deriv_weights(deriv_weights: ArrayLike | None, supervision: Supervis
     return weights if weights.size else None
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(inline="always")
 def read_record(data: np.ndarray, num_sequences: int, sequence: int) -> Record:
     """Views of a sequence's record. The arcs stay flat, and floats stay bits."""
     header, length = data[HEADER_WORDS * sequence :], data[HEADER_WORDS * num_sequences + sequence]

@@ -46,20 +46,20 @@ class Steps:
         kept = [lengths[0], 0 if dropped else lengths[1]]
         expected = expected_objective(OPTS, GRAPH.fst, supervision.e2e_fsts, kept, output, weight)
 
-        loss.write_head(supervision, head := np.empty((2 + FRAMES) * SEQUENCES, np.float32))
+        head = device.array(loss.head(supervision, np.empty))
         outputs = [device.array(matrix[self.rows].ravel()) for matrix in (output, xent)]
         derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
-        shared = device.array(head), device.empty(2 * SEQUENCES, np.float64), outputs[0], *derivs
+        shared = head, outputs[0], *derivs
         batch = NumeratorBatch.from_supervision(supervision)
-        results = value, _, correction = device.empty(1), device.empty(4, np.float64), device.empty(1)
+        results = value, _ = device.empty(1), device.empty(4, np.float64)
         self.run((loss.start,), *shared)
         self.run((loss.finish, batch.capacity), device.array(batch.data), outputs[1], *results, *shared)
-        self.run((loss.backward,), device.array(np.float32([gradient])), correction, *derivs)
+        self.run((loss.backward,), device.array(np.float32([gradient])), head, *derivs)
 
         scale, xent_deriv = -1 / expected.weight if loss.mean else -1, 0.25 * expected.xent_deriv
         total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()
         assert float(value[0]) == pytest.approx(scale * total, rel=1e-5)
-        assert (float(correction[0]) == 1) == (not (dropped and loss.mean))  # so that no pass is wasted
+        assert (float(head[-1]) == 1) == (not (dropped and loss.mean))  # so that no pass is wasted
         for actual, deriv in zip(derivs, (expected.deriv, xent_deriv), strict=True):
             if actual is not None:
                 assert_allclose(
