@@ -10,15 +10,14 @@ from benchmarks.case import Budget, Setup
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
 from benchmarks.graphs import FRAMES
 from benchmarks.objective import torch_loss_over_call
-from benchmarks.step import INTERVAL, SUBSAMPLING, Workload, largest_gap, our_run, workload
+from benchmarks.step import INTERVAL, SUBSAMPLING, largest_gap, network, our_run, workload
 from chain.errors import ChainError
 from chain.nnet.model import write_model
-from chain.nnet.xconfig.network import nnet_from_xconfig
+from chain.nnet.nnet import Nnet
 
 NUM_SEQUENCES = 128
 _HOURS, _STEPS = 2, 1000
 _SEEDS = range(3)
-_RECIPE_RATE = 0.00045  # with which each job of Kaldi's LibriSpeech recipe starts this network
 _PHONES, _WORDS = 50, 20_000  # which give a denominator graph of about large's size
 
 
@@ -27,23 +26,19 @@ def peak_gigabytes(setup: Setup) -> float:
 
 
 def gap_from_fp32(setup: Setup) -> float:
-    """The worst of several runs, each from its own random network, at the learning rate of a recipe."""
-    gaps, timed = [], workload(NUM_SEQUENCES, setup)
-    for seed in _SEEDS:
-        nnet = nnet_from_xconfig(setup.graphs.path("large", "network.xconfig").read_text(), seed)
-        nnet.set_learning_rate(_RECIPE_RATE)
-        write_model(model := timed.folder / "seeded.raw", nnet)
-        gaps.append(_gap(replace(timed, model=model)))
-    return max(gaps)
+    """The worst of several runs, each from its own random network."""
+    return max(_gap(network(setup, seed), setup) for seed in _SEEDS)
 
 
 def gap_at_initial_rates(setup: Setup) -> float:
-    """At the timed step's rates the objective has spikes, which any rounding moves. So it has no bound."""
-    return _gap(workload(NUM_SEQUENCES, setup))
+    """Any rounding moves the spikes of such a run, so this figure has no bound."""
+    return _gap(network(setup, learning_rate=None), setup)
 
 
-def _gap(work: Workload) -> float:
+def _gap(nnet: Nnet, setup: Setup) -> float:
     """The largest over the first 200 steps, between bf16's and fp32's mean objectives of an interval."""
+    work = replace(workload(NUM_SEQUENCES, setup), model=setup.scratch / "compared.raw")
+    write_model(work.model, nnet)
     runs = {
         name: work.run_ours(200 // INTERVAL, INTERVAL, f"--precision={name}") for name in ("bf16", "fp32")
     }

@@ -37,6 +37,7 @@ OURS = (sys.executable, str(BIN / "nnet3-chain-train"))
 DISTINCT_MINIBATCHES = 40
 INTERVAL, OUR_INTERVALS, KALDI_INTERVALS = 40, 11, 3
 SUBSAMPLING = 3
+LEARNING_RATE = 0.00045  # with which each job of Kaldi's LibriSpeech recipe starts this network
 TOLERANCE = 0.05  # of our objective from Kaldi's; the precisions differ, and Kaldi's update is random
 
 _OPTIONS = (
@@ -135,9 +136,12 @@ class _MemoryWatch:
 
 
 @cache
-def network(setup: Setup) -> Nnet:
-    """At the learning rate that Kaldi gives a new network."""
-    return nnet_from_xconfig(setup.graphs.path("large", "network.xconfig").read_text())
+def network(setup: Setup, seed: int = 0, learning_rate: float | None = LEARNING_RATE) -> Nnet:
+    """None leaves the rates of a new network, at which the objective has spikes, in Kaldi too."""
+    nnet = nnet_from_xconfig(setup.graphs.path("large", "network.xconfig").read_text(), seed)
+    if learning_rate is not None:
+        nnet.set_learning_rate(learning_rate)
+    return nnet
 
 
 @cache
