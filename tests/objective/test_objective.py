@@ -16,7 +16,8 @@ from chain import (
 from chain.graph.supervision import merge_supervision
 from chain.io.fst import Fst
 from chain.objective import numerator_batch
-from chain.objective.eager import ChainResult
+from chain.objective.batch_shape import BatchShape
+from chain.objective.eager import ChainResult, EagerObjective, Head, make_head
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.numerator_split import sequence_graphs
 from chain.objective.objective import ChainObjective
@@ -185,6 +186,46 @@ def test_the_xent_objective_reads_only_where_there_are_posteriors(device):
     objective.run(device.array(batch.data), CuMatrix(device.array(output)), None, None)
     objective.score_xent(CuMatrix(device.array(np.where(expected > 0, xent, np.float32("nan")))), objfs)
     assert_allclose(device.to_host(objfs), (expected * xent).reshape(90, 3, PDFS).sum((0, 2)), atol=1e-4)
+
+
+def run_eagerly(supervision, row_weights, output, deriv, xent_deriv, batch_major=False):
+    device, count, frames = output.device, supervision.num_sequences, supervision.frames_per_sequence
+    head = device.array(make_head(supervision.lengths, frames, supervision.weight, row_weights, np.empty))
+    shape, batch = BatchShape(count, frames, batch_major), NumeratorBatch.from_supervision(supervision)
+    objective = EagerObjective(OPTS, GRAPH, shape, Head.of(head, count), output, deriv, xent_deriv)
+    objective.run_denominator(device.empty)
+    objective.run_numerators(
+        device.array(batch.data), batch.capacity, device.empty(4, np.float64), device.empty
+    )
+
+
+def test_batch_major_rows(back_end):
+    rng, order = np.random.default_rng(6), np.arange(12).reshape(4, 3).T.ravel()
+    supervision, output, weights = (
+        random_supervision(rng, [4, 2, 3], PDFS),
+        random_output(rng, 12, PDFS),
+        rng.random(12),
+    )
+    results = []
+    for batch_major, rows in ((False, slice(None)), (True, order)):
+        matrices = [CuMatrix(back_end.array(output[rows])) for _ in range(3)]
+        run_eagerly(supervision, weights, *matrices, batch_major)
+        results.append(np.hstack([back_end.to_host(matrix.array) for matrix in matrices]))
+    assert_array_equal(results[0][order], results[1])
+
+
+def test_factors_multiply_whole_derivatives_and_either_may_be_left_out(back_end):
+    rng = np.random.default_rng(9)
+    supervision, output = (
+        random_supervision(rng, [4, 3], PDFS),
+        back_end.array(random_output(rng, 8, PDFS, 20)),
+    )
+    expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
+    for place, whole in enumerate((expected.deriv, expected.xent_deriv)):
+        derivs = [None, None]
+        derivs[place] = matrix = CuMatrix(back_end.array(np.ones((8, PDFS), np.float32)))
+        run_eagerly(supervision, -0.25, CuMatrix(output), *derivs)
+        assert_array_equal(back_end.to_host(matrix.array), -0.25 * back_end.to_host(whole))
 
 
 @pytest.mark.parametrize(("last_cost", "fits"), [(2.5, True), (3.0, False)])
