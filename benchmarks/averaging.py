@@ -15,9 +15,9 @@ from benchmarks.case import median_ms
 from benchmarks.graphs import Graphs, read_graph
 from chain.nnet.xconfig.network import nnet_from_xconfig
 from chain.objective.options import ChainTrainingOptions
-from chain.train.averaging import Averager
-from chain.train.ranks import launched_ranks
-from chain.train.step import StepOptions, Trainer
+from chain.trainer.averaging import Averager
+from chain.trainer.ranks import launched_ranks
+from chain.trainer.step import StepOptions, Trainer
 from cudamatrix.device import select_device
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from chain.experiment.metrics import ProgressRecord, read_metrics
-from chain.graph.prepare_lang import prepare_lang
 from chain.io.compressed import CompressedMatrix
 from chain.io.holders import GENERAL_MATRIX
 from chain.io.table import TableWriter
 from chain.io.text import write_lines
+from chain.lang.prepare_lang import prepare_lang
 
 BIN = Path(__file__).parent.parent / "bin"
 CHAIN_TRAIN = (sys.executable, str(BIN / "chain-train"))

@@ -18,10 +18,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from chain.data.example import read_chain_examples
-from chain.data.example_merging import merge_packed
-from chain.data.example_minibatch import to_minibatch
-from chain.data.example_packed import read_packed_examples
+from chain.egs.example import read_chain_examples
+from chain.egs.merging import merge_packed
+from chain.egs.minibatch import to_minibatch
+from chain.egs.packed import read_packed_examples
 from chain.errors import ChainError
 from chain.io.files import enlarge_pipe
 from chain.io.stream import to_bytes

@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.data.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
-from chain.data.example_indexes import Indexes
-from chain.graph.chunk_supervision import ChunkCompiler, SupervisionOptions
-from chain.graph.den_fst import make_den_fst, make_normalization_fst
-from chain.graph.flat_tree import monophone_tree, tied_biphone_tree
-from chain.graph.phone_lattice import PhoneLattice
-from chain.graph.phone_lm import PhoneLmOptions, estimate_phone_lm
-from chain.graph.supervision import Supervision
-from chain.graph.topology import chain_topology
-from chain.graph.transition_model import TransitionModel
+from chain.egs.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
+from chain.egs.indexes import Indexes
+from chain.hmm.flat_tree import monophone_tree, tied_biphone_tree
+from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import read_fst, write_fst
 from chain.io.stream import write_object
 from chain.io.table import TableWriter
+from chain.lang.topology import chain_topology
+from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm
 from chain.objective.den_graph import DenominatorGraph
+from chain.supervision.chunk_supervision import ChunkCompiler, SupervisionOptions
+from chain.supervision.den_fst import make_den_fst, make_normalization_fst
+from chain.supervision.phone_lattice import PhoneLattice
+from chain.supervision.supervision import Supervision
 
 EXAMPLES = {"constrained": "cegs.ark", "unconstrained": "cegs_unconstrained.ark"}
 NUM_EXAMPLES, FRAMES, CONTEXT = 128, 50, 40

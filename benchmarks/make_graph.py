@@ -18,12 +18,12 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.graph.flat_tree import tied_biphone_tree
-from chain.graph.prepare_lang import prepare_lang
-from chain.graph.topology import chain_topology
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.flat_tree import tied_biphone_tree
+from chain.hmm.transition_model import TransitionModel
 from chain.io.stream import write_object
 from chain.io.text import write_lines
+from chain.lang.prepare_lang import prepare_lang
+from chain.lang.topology import chain_topology
 
 NUM_PHONES = 39
 SENTENCE_LENGTH = 16

@@ -21,10 +21,9 @@ import numpy as np
 
 from benchmarks.case import Case, Result, Setup, gpu_seconds, median_ms
 from benchmarks.graphs import EXAMPLES, read_graph
-from chain.data.example import CHAIN_EXAMPLE, read_chain_examples
-from chain.data.example_merging import merge_examples
+from chain.egs.example import CHAIN_EXAMPLE, read_chain_examples
+from chain.egs.merging import merge_examples
 from chain.errors import ChainError
-from chain.graph.supervision import Supervision
 from chain.io.table import TableWriter
 from chain.objective import reference
 from chain.objective.den_graph import DenominatorGraph
@@ -34,6 +33,7 @@ from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.numerator_split import sequence_graphs
 from chain.objective.objective import ChainObjective
 from chain.objective.options import ChainTrainingOptions
+from chain.supervision.supervision import Supervision
 from cudamatrix.device import CPU, Array, Device, as_array
 from cudamatrix.matrix import CuMatrix
 

@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.make_graph import write_inputs
-from chain.decode.scoring import Score, Words
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import Fst, read_fst
 from chain.io.holders import MATRIX, TOKENS
 from chain.io.stream import read_object
 from chain.io.table import TableWriter, read_table
 from chain.io.text import SymbolTable, write_lines
+from chain.text.scoring import Score, Words
 
 SEARCH = ["--beam=15", "--max-active=7000", "--lattice-beam=8"]
 NOISE, SIGNAL = 1.5, 4.0

@@ -23,15 +23,15 @@ import numpy as np
 from benchmarks.case import Case, Result, Setup
 from benchmarks.corpus import BIN
 from benchmarks.graphs import EXAMPLES, FRAMES
-from chain.data.example import CHAIN_EXAMPLE, read_chain_examples
-from chain.data.example_merging import merge_examples
+from chain.egs.example import CHAIN_EXAMPLE, read_chain_examples
+from chain.egs.merging import merge_examples
 from chain.errors import ChainError
 from chain.io.table import TableWriter
 from chain.nnet.model import write_model
 from chain.nnet.nnet import Nnet
 from chain.nnet.nodes import ComponentNode
 from chain.nnet.xconfig.network import nnet_from_xconfig
-from chain.train.program import OUTPUT, XENT_OUTPUT, output_times
+from chain.trainer.program import OUTPUT, XENT_OUTPUT, output_times
 
 OURS = (sys.executable, str(BIN / "nnet3-chain-train"))
 DISTINCT_MINIBATCHES = 40

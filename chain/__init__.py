@@ -14,17 +14,16 @@ _HOMES = {
     "DenominatorComputation": "chain.objective.denominator",
     "DenominatorGraph": "chain.objective.den_graph",
     "Recognizer": "chain.decode.recognizer",
-    "Supervision": "chain.graph.supervision",
-    "SupervisionCompiler": "chain.graph.supervision_compiler",
+    "Supervision": "chain.supervision.supervision",
+    "SupervisionCompiler": "chain.supervision.compiler",
     "compute_chain_objf_and_deriv": "chain.objective.eager",
-    "read_chain_examples": "chain.data.example",
+    "read_chain_examples": "chain.egs.example",
+    "train": "chain.pipeline.pipeline",
 }
-__all__ = [*_HOMES, "train"]
+__all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "train":  # the package is also the function
-        return importlib.import_module("chain.train")
     if name not in _HOMES:
         raise AttributeError(f"module 'chain' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -12,24 +12,24 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from chain.batches.batching import make_buckets
 from chain.data import augment
-from chain.data.audio import read_audio
-from chain.data.batching import make_buckets
 from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir, Utterance
 from chain.data.features import features_from_audio, network_input, read_features, speaker_stats
 from chain.decode.model import needs_of
 from chain.errors import OptionError
 from chain.experiment.folder import Experiment
-from chain.graph.lang import Lang
-from chain.graph.supervision import Supervision
-from chain.graph.supervision_compiler import SupervisionCompiler
+from chain.feat.audio import read_audio
 from chain.io.fst import Fst, read_fst
+from chain.lang.lang import Lang
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.loss import Loss
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
+from chain.supervision.compiler import SupervisionCompiler
+from chain.supervision.supervision import Supervision
 from cudamatrix.errors import DeviceError, ShapeError
 from cudamatrix.tape import Tape
 

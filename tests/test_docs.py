@@ -72,7 +72,7 @@ def workspace(tiny_corpus, tiny_experiment, tmp_path_factory):
 
 @pytest.fixture
 def in_workspace(workspace, tmp_path, monkeypatch, command_env):
-    from chain.train import pipeline
+    from chain.pipeline import pipeline
 
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "copy"))
     for name in ("PATH", "PYTHONPATH"):

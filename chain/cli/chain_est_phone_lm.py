@@ -1,9 +1,9 @@
 from chain.cli.command import command
-from chain.graph.phone_lm import PhoneLmOptions, estimate_phone_lm
 from chain.io.files import check_writable
 from chain.io.fst import write_fst
 from chain.io.holders import INT_VECTOR
 from chain.io.table import read_table
+from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm
 
 
 @command(

@@ -1,8 +1,8 @@
+from chain.chainbin.supervision_tables import GetSupervisionOptions, write_supervision
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.supervision_tables import GetSupervisionOptions, write_supervision
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
 from chain.io.stream import read_object
 
 

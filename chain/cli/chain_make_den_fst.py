@@ -1,10 +1,10 @@
 from chain.cli.command import command
-from chain.graph.den_fst import make_den_fst, make_normalization_fst
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
 from chain.io.files import check_writable
 from chain.io.fst import read_fst, write_fst
 from chain.io.stream import read_object
+from chain.supervision.den_fst import make_den_fst, make_normalization_fst
 
 
 @command(

@@ -5,7 +5,7 @@ from pathlib import Path
 from chain.cli.command import command
 from chain.experiment.folder import Experiment
 from chain.graph.hclg import GraphOptions, make_graph
-from chain.graph.lang import Lang
+from chain.lang.lang import Lang
 
 
 @command("chain-make-graph", example="chain-make-graph data/lang lm.arpa.gz exp/chain exp/chain/graph")

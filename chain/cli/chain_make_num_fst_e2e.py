@@ -1,9 +1,9 @@
+from chain.chainbin.supervision_tables import write_numerators
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.supervision_tables import write_numerators
-from chain.graph.normalization import Normalizer
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.transition_model import TransitionModel
 from chain.io.stream import read_object
+from chain.supervision.normalization import Normalizer
 
 
 @command(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from chain.cli.command import command
-from chain.graph.prepare_lang import LangOptions, prepare_lang
+from chain.lang.prepare_lang import LangOptions, prepare_lang
 
 
 @command("chain-prepare-lang", example="chain-prepare-lang lexicon.txt data/lang")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from chain.cli.command import command
-from chain.train.options import TrainOptions
+from chain.pipeline.options import TrainOptions
 
 
 @command("chain-train", example="chain-train data/train data/lang exp/chain")
@@ -13,6 +13,6 @@ def main(data_dir: Path, lang_dir: Path, exp_dir: Path, *, opts: TrainOptions) -
     A short flat start gives alignments and a tree, and a TDNN-F is then trained on chunks. Sizes and rates
     follow the corpus, and are logged. The same command resumes a run that was stopped.
     """
-    from chain.train.pipeline import run_pipeline  # slow to import, and --help does not need it
+    from chain.pipeline.pipeline import run_pipeline  # slow to import, and --help does not need it
 
     run_pipeline(data_dir, lang_dir, exp_dir, opts)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from chain.data.example_tools import NoExamplesError
+from chain.chainbin.example_tools import NoExamplesError
 
 logger = logging.getLogger(__name__)
 

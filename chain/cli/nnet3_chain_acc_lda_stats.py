@@ -1,5 +1,5 @@
+from chain.chainbin.lda import LdaStatsOptions, accumulate_lda_stats
 from chain.cli.command import command
-from chain.train.kaldi_lda import LdaStatsOptions, accumulate_lda_stats
 
 
 @command("nnet3-chain-acc-lda-stats", example="nnet3-chain-acc-lda-stats init.raw ark:cegs.1.ark 1.lda_stats")

@@ -1,8 +1,8 @@
 import logging
 
+from chain.chainbin.diagnostics import CombineOptions, combine
 from chain.cli.command import EXIT_USAGE, command
 from chain.cli.kaldi_internals import OBJECTIVE
-from chain.train.kaldi_diagnostics import CombineOptions, combine
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
+from chain.chainbin.posteriors import PosteriorOptions, write_posteriors
 from chain.cli.command import command
 from chain.cli.kaldi_internals import COMPUTATION
-from chain.train.kaldi_posteriors import PosteriorOptions, write_posteriors
 
 
 @command(

@@ -1,6 +1,6 @@
+from chain.chainbin.example_tools import CopyOptions, copy_examples
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_tools import CopyOptions, copy_examples
 
 
 @command("nnet3-chain-copy-egs", example="nnet3-chain-copy-egs --frame-shift=1 ark:cegs.1.ark ark,t:-")

@@ -1,6 +1,6 @@
+from chain.chainbin.example_options import ExampleOptions
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_options import ExampleOptions
 
 
 @command(
@@ -22,7 +22,7 @@ def main(
     An utterance within 4 frames of a length in --num-frames is cut or padded to it; any other keeps its own.
     Without NORMALIZATION_FST, the examples must go through nnet3-chain-normalize-egs.
     """
-    from chain.data.example_making import write_utterance_examples  # loads Numba
+    from chain.chainbin.example_making import write_utterance_examples  # loads Numba
 
     inputs = normalization_fst, features_rspecifier, graphs_rspecifier, transition_model
     return exit_status(lambda: write_utterance_examples(*inputs, egs_wspecifier, opts))

@@ -1,6 +1,6 @@
+from chain.chainbin.example_options import GetEgsOptions
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_options import GetEgsOptions
 
 
 @command(
@@ -20,7 +20,7 @@ def main(
 
     Without NORMALIZATION_FST, the examples must go through nnet3-chain-normalize-egs.
     """
-    from chain.data.example_making import write_chunk_examples  # loads Numba
+    from chain.chainbin.example_making import write_chunk_examples  # loads Numba
 
     tables = features_rspecifier, supervision_rspecifier, egs_wspecifier
     return exit_status(lambda: write_chunk_examples(normalization_fst, *tables, opts))

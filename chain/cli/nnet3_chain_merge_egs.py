@@ -1,6 +1,6 @@
+from chain.chainbin.example_tools import MergeOptions, merge_example_table
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_tools import MergeOptions, merge_example_table
 
 
 @command(

@@ -1,6 +1,6 @@
+from chain.chainbin.example_options import NormalizeOptions
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_options import NormalizeOptions
 
 
 @command(
@@ -9,6 +9,6 @@ from chain.data.example_options import NormalizeOptions
 )
 def main(normalization_fst: str, egs_rspecifier: str, egs_wspecifier: str, *, opts: NormalizeOptions) -> int:
     """Give the costs of the normalization FST to examples that were made without it."""
-    from chain.data.example_making import normalize_examples  # loads Numba
+    from chain.chainbin.example_making import normalize_examples  # loads Numba
 
     return exit_status(lambda: normalize_examples(normalization_fst, egs_rspecifier, egs_wspecifier, opts))

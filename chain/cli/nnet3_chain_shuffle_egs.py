@@ -1,6 +1,6 @@
+from chain.chainbin.example_tools import ShuffleOptions, shuffle_examples
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_tools import ShuffleOptions, shuffle_examples
 
 
 @command("nnet3-chain-shuffle-egs", example="nnet3-chain-shuffle-egs --buffer-size=5000 ark:cegs.1.ark ark:-")

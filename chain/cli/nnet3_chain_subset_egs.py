@@ -1,6 +1,6 @@
+from chain.chainbin.example_tools import SubsetOptions, subset_examples
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
-from chain.data.example_tools import SubsetOptions, subset_examples
 
 
 @command("nnet3-chain-subset-egs", example="nnet3-chain-subset-egs --n=400 ark:cegs.1.ark ark:subset.cegs")

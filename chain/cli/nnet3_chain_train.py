@@ -1,7 +1,7 @@
+from chain.chainbin.train import JobOptions, train_on_examples
 from chain.cli.command import command
 from chain.cli.example_status import exit_status
 from chain.cli.kaldi_internals import COMPUTATION, OBJECTIVE
-from chain.train.kaldi_train import JobOptions, train_on_examples
 
 
 @command(

@@ -1,1 +1,1 @@
-"""Data folders, features, i-vectors, augmentation, examples and batching."""
+"""Data folders: checking them, augmenting them and computing their features."""

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.data.audio import Audio, read_audio
 from chain.data.data_dir import DataDir, Utterance
 from chain.data.features import map_sources, read_features
-from chain.data.front_end import FrontEnd, IvectorArchive
-from chain.data.ivector import IvectorExtractor
-from chain.data.mfcc import MfccOptions
 from chain.data.problems import Kind, Problem, Severity, by_kind, describe, describe_unknown, visible
 from chain.errors import ChainError, DataError
-from chain.graph.lang import Lang
+from chain.feat.audio import Audio, read_audio
+from chain.feat.front_end import FrontEnd, IvectorArchive
+from chain.feat.ivector import IvectorExtractor
+from chain.feat.mfcc import MfccOptions
 from chain.io.text import write_lines
+from chain.lang.lang import Lang
 from chain.options import option
 
 logger = logging.getLogger(__name__)

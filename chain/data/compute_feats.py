@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chain.data.check import CheckedData, CheckOptions, check_data, write_skipped
-from chain.data.conf import write_conf
 from chain.data.data_dir import DataDir
 from chain.data.features import map_features
-from chain.data.front_end import FrontEnd
-from chain.data.mfcc import MfccOptions
 from chain.errors import DataError
-from chain.graph.folders import check_output_folder, updated_directory
+from chain.feat.front_end import FrontEnd
+from chain.feat.mfcc import MfccOptions
+from chain.io.conf import write_conf
 from chain.io.files import open_output
+from chain.io.folders import check_output_folder, updated_directory
 from chain.io.holders import MATRIX
 from chain.io.text import write_lines
 from chain.options import group, option

@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from chain.data.mfcc import MfccOptions
 from chain.data.problems import Kind, Problem, Severity
 from chain.errors import DataError
+from chain.feat.mfcc import MfccOptions
 from chain.io.text import read_lines, split_fields, write_lines
 
 DUPLICATE = Kind("duplicate keys", "give each key one line", Severity.FATAL)

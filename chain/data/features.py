@@ -14,14 +14,14 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from chain.data.audio import Audio, read_audio, resample
 from chain.data.augment import keyed_generator
-from chain.data.cmvn import apply_cmvn, apply_online_cmvn, cmvn_stats
 from chain.data.data_dir import DataDir, Utterance
-from chain.data.front_end import FrontEnd, IvectorArchive
-from chain.data.ivector import PERIOD, IvectorExtractor
-from chain.data.mfcc import MfccOptions, compute_mfcc
 from chain.errors import DataError
+from chain.feat.audio import Audio, read_audio, resample
+from chain.feat.cmvn import apply_cmvn, apply_online_cmvn, cmvn_stats
+from chain.feat.front_end import FrontEnd, IvectorArchive
+from chain.feat.ivector import PERIOD, IvectorExtractor
+from chain.feat.mfcc import MfccOptions, compute_mfcc
 from chain.io.background import ordered_map
 from chain.io.holders import MATRIX
 from chain.io.table import EntryLoader

@@ -1,1 +1,1 @@
-"""Decoding, alignment, scoring and export."""
+"""A trained model at work: recognition, alignment and export."""

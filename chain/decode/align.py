@@ -8,13 +8,13 @@ import numpy as np
 
 from chain.data.features import NetworkInput
 from chain.decode.outputs import FRAMES_PER_CHUNK, OutputComputer
-from chain.decode.search import SearchGraph, SearchOptions
-from chain.decode.weights import Weights
-from chain.graph.supervision_compiler import SupervisionCompiler
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.transition_model import TransitionModel
 from chain.io.background import ordered_map
 from chain.nnet.device_nnet import Precision
 from chain.nnet.nnet import Nnet
+from chain.search.search import SearchGraph, SearchOptions
+from chain.search.weights import Weights
+from chain.supervision.compiler import SupervisionCompiler
 from cudamatrix.device import Device
 from cudamatrix.threads import num_threads
 

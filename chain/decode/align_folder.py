@@ -20,14 +20,14 @@ from chain.data.features import network_inputs
 from chain.decode.align import Aligner, Alignment
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError
-from chain.graph.folders import check_output_folder, updated_directory
-from chain.graph.lang import Lang
-from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io.files import open_output
+from chain.io.folders import check_output_folder, updated_directory
 from chain.io.holders import INT_VECTOR
 from chain.io.stream import write_object
 from chain.io.text import write_lines
+from chain.lang.lang import Lang
 from chain.nnet.model import write_model
+from chain.supervision.compiler import SupervisionCompiler
 
 logger = logging.getLogger(__name__)
 

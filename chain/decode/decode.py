@@ -20,26 +20,26 @@ from pathlib import Path
 import numpy as np
 
 from chain.data.check import CheckedData, write_skipped
-from chain.data.conf import write_conf
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs
 from chain.data.problems import Severity, by_kind, describe, describe_unknown
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions, needs_of
-from chain.decode.scoring import Score, Words
-from chain.decode.search import SearchOptions
-from chain.decode.weights import CANDIDATES, WEIGHTS_FILE, WeightOptions, Weights, best_candidate
-from chain.decode.word_lattice import determinize
 from chain.errors import DataError, OptionError
 from chain.experiment.folder import Experiment
-from chain.graph.folders import check_output_folder, updated_directory
 from chain.io.background import ordered_map
+from chain.io.conf import write_conf
 from chain.io.files import open_output
+from chain.io.folders import check_output_folder, updated_directory
 from chain.io.holders import MATRIX
 from chain.io.stream import to_bytes
 from chain.io.table import read_table
 from chain.io.text import write_lines
 from chain.options import group, option
+from chain.search.search import SearchOptions
+from chain.search.weights import CANDIDATES, WEIGHTS_FILE, WeightOptions, Weights, best_candidate
+from chain.search.word_lattice import determinize
+from chain.text.scoring import Score, Words
 from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)

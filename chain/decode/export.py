@@ -19,21 +19,21 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.data.cmvn import OnlineCmvnOptions
-from chain.data.conf import write_conf
-from chain.data.front_end import FrontEnd, FrontEndOptions, IvectorArchive
-from chain.data.ivector import IvectorExtractor
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
-from chain.decode.search import SearchOptions
-from chain.decode.weights import WeightOptions, Weights
 from chain.errors import DataError, FormatError
+from chain.feat.cmvn import OnlineCmvnOptions
+from chain.feat.front_end import FrontEnd, FrontEndOptions, IvectorArchive
+from chain.feat.ivector import IvectorExtractor
+from chain.io.conf import write_conf
 from chain.io.files import atomic_directory
 from chain.io.fst import write_fst
 from chain.io.stream import write_object
 from chain.io.text import read_lines, write_lines
 from chain.nnet.model import write_model
 from chain.options import format_value, group, list_options
+from chain.search.search import SearchOptions
+from chain.search.weights import WeightOptions, Weights
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.decode.lattice import Lattice
-from chain.decode.scoring import Words
-from chain.decode.search import SearchGraph
-from chain.decode.weights import Weights
 from chain.errors import DataError
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import read_fst
 from chain.io.text import SymbolTable, read_lines
+from chain.search.lattice import Lattice
+from chain.search.search import SearchGraph
+from chain.search.weights import Weights
+from chain.text.scoring import Words
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from chain.data.check import CheckedData, CheckOptions, check_data, check_feature_dim
 from chain.data.data_dir import DataDir
-from chain.data.front_end import FrontEndOptions
-from chain.data.mfcc import MfccOptions
 from chain.decode.outputs import FRAMES_PER_CHUNK, OutputComputer
 from chain.errors import DataError
 from chain.experiment.folder import Experiment, Part
-from chain.graph.lang import Lang
+from chain.feat.front_end import FrontEndOptions
+from chain.feat.mfcc import MfccOptions
+from chain.lang.lang import Lang
 from chain.nnet.device_nnet import Precision
 from chain.options import group, option
 from cudamatrix.device import Device, select_device

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.data.audio import Audio, read_audio
 from chain.data.data_dir import Utterance
 from chain.data.features import features_from_audio, network_input
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
-from chain.decode.search import SearchOptions
-from chain.decode.weights import Weights
 from chain.errors import DataError, OptionError
+from chain.feat.audio import Audio, read_audio
+from chain.search.search import SearchOptions
+from chain.search.weights import Weights
 
 
 class Recognizer:

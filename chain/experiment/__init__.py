@@ -1,1 +1,1 @@
-"""The experiment folder's format."""
+"""The folder of a model, whether ours, Kaldi's or Vosk's."""

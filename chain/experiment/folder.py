@@ -7,7 +7,7 @@ It uses Kaldi's file names, so one reader opens ours, a Kaldi chain folder and a
     tree, phones.txt            (Vosk: am/tree, graph/phones.txt); a missing tree is recovered from graph/
     den.fst, normalization.fst  the denominator graph, and its form for numerators
     frame_subsampling_factor    (Vosk: in conf/model.conf); 3 if absent
-    conf/mfcc.conf, cmvn_opts, ivector/    see `chain.data.front_end`
+    conf/mfcc.conf, cmvn_opts, ivector/    see `chain.feat.front_end`
 """
 
 import json
@@ -17,14 +17,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from chain.data.front_end import FrontEnd
 from chain.errors import DataError, FormatError
-from chain.graph.lang import Lang
-from chain.graph.recover_tree import recover_tree
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.feat.front_end import FrontEnd
+from chain.hmm.recover_tree import recover_tree
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
 from chain.io.stream import read_object
 from chain.io.text import SymbolTable, read_lines, write_lines
+from chain.lang.lang import Lang
 from chain.nnet.model import AcousticModel, read_model
 from chain.options import read_config
 

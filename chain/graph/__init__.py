@@ -1,1 +1,1 @@
-"""Lexicon, topology, tree, transition model, phone LM, supervision and decoding graphs."""
+"""Decoding graphs."""

@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from chain.errors import DataError
-from chain.graph import fst_ops
-from chain.graph.folders import check_output_folder, updated_directory
-from chain.graph.grammar import read_grammar
+from chain.fst import fst_ops
 from chain.graph.hmm_fst import add_self_loops, erase_disambig, h_transducer
-from chain.graph.lang import Lang
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
+from chain.io.folders import check_output_folder, updated_directory
 from chain.io.fst import Fst, write_fst
 from chain.io.text import write_lines
+from chain.lang.lang import Lang
+from chain.lm.grammar import read_grammar
 from chain.options import option
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ follows its forward transition, and the probability of leaving is paid on the wa
 
 import numpy as np
 
-from chain.graph import fst_ops
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.fst import fst_ops
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
 from chain.io.fst import Fst
 
 

@@ -1,1 +1,1 @@
-"""Kaldi streams, tables and specifiers; FSTs and lattices as flat arrays."""
+"""Kaldi's files."""

@@ -1,1 +1,1 @@
-"""The nnet3 graph: components, descriptors, xconfig, compiler, executor and update."""
+"""The nnet3 network: its graph, its compiler and its update."""

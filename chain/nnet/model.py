@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.transition_model import TransitionModel
 from chain.io.stream import Reader, Writer, read_object, write_object
 from chain.nnet.components.base import VECTOR, empty_vector
 from chain.nnet.nnet import Nnet

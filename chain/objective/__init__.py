@@ -1,1 +1,1 @@
-"""The LF-MMI objective: denominator, numerators and their kernels."""
+"""The LF-MMI objective."""

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chain.graph.supervision import Supervision
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import denominator_pass
@@ -23,6 +22,7 @@ from chain.objective.numerator import NumeratorComputation
 from chain.objective.numerator_batch import Capacity, NumeratorBatch, checked_deriv_weights
 from chain.objective.objective import add_up, check_matrices
 from chain.objective.options import ChainTrainingOptions
+from chain.supervision.supervision import Supervision
 from cudamatrix.device import Array, device_of
 from cudamatrix.matrix import CuMatrix
 

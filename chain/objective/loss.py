@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.graph.supervision import Supervision
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.eager import EagerObjective, Head, make_head
 from chain.objective.numerator import KERNELS
 from chain.objective.numerator_batch import Capacity
 from chain.objective.options import ChainTrainingOptions
+from chain.supervision.supervision import Supervision
 from cudamatrix.device import Array, device_of
 from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix

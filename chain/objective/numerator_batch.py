@@ -26,8 +26,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chain.errors import DataError
-from chain.graph.supervision import Supervision
 from chain.objective.numerator_split import sequence_graphs, words_of
+from chain.supervision.supervision import Supervision
 from cudamatrix.device import Array
 
 HEADER_WORDS = 6

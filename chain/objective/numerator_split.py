@@ -10,9 +10,9 @@ import numba
 import numpy as np
 
 from chain.errors import DataError
-from chain.graph.fst_batch import FstBatch
-from chain.graph.supervision import Supervision
+from chain.fst.fst_batch import FstBatch
 from chain.io.fst import ARC
+from chain.supervision.supervision import Supervision
 
 TOLERANCE = 1e-2  # between copies of a cost; OpenFst's epsilon removal rounds to 1/1024
 _MIXER = 0x2545F4914F6CDD1D

@@ -16,19 +16,19 @@ from chain.cli import (
     nnet3_chain_get_egs,
     nnet3_chain_normalize_egs,
 )
-from chain.data.example import CHAIN_EXAMPLE, read_chain_examples
-from chain.graph.builder import to_fst
-from chain.graph.den_fst import make_den_fst, make_normalization_fst
-from chain.graph.lang import Lang
-from chain.graph.normalization import training_graph_to_pdfs
-from chain.graph.phone_lm import estimate_phone_lm
-from chain.graph.prepare_lang import prepare_lang
-from chain.graph.supervision import SUPERVISION
-from chain.graph.supervision_compiler import SupervisionCompiler
+from chain.egs.example import CHAIN_EXAMPLE, read_chain_examples
+from chain.fst.builder import to_fst
 from chain.io.fst import write_fst
 from chain.io.holders import FST, INT_PAIR_VECTOR, INT_VECTOR, MATRIX, VECTOR
 from chain.io.stream import to_bytes, write_object
 from chain.io.table import TableWriter, read_table
+from chain.lang.lang import Lang
+from chain.lang.prepare_lang import prepare_lang
+from chain.lm.phone_lm import estimate_phone_lm
+from chain.supervision.compiler import SupervisionCompiler
+from chain.supervision.den_fst import make_den_fst, make_normalization_fst
+from chain.supervision.normalization import training_graph_to_pdfs
+from chain.supervision.supervision import SUPERVISION
 from support.numerators import CONTEXTS, assert_same_posteriors, paths, random_phones, random_system
 
 PROGRAMS = {

@@ -6,13 +6,13 @@ import soundfile
 
 from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir
-from chain.data.front_end import FrontEnd, IvectorArchive
-from chain.data.mfcc import MfccOptions
 from chain.errors import DataError
-from chain.graph.lang import Lang
-from chain.graph.prepare_lang import prepare_lang
+from chain.feat.front_end import FrontEnd, IvectorArchive
+from chain.feat.mfcc import MfccOptions
 from chain.io.holders import MATRIX
 from chain.io.table import TableWriter
+from chain.lang.lang import Lang
+from chain.lang.prepare_lang import prepare_lang
 from support.audio import audio_folder, sound, write_files
 
 

@@ -8,12 +8,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from chain.data import features as features_module
 from chain.data.augment import perturb
 from chain.data.check import CheckOptions, check_data
-from chain.data.cmvn import OnlineCmvnOptions, apply_online_cmvn, cmvn_stats
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs, with_global_stats
-from chain.data.front_end import Cmvn, FrontEnd
-from chain.data.mfcc import MfccOptions
 from chain.errors import DataError
+from chain.feat.cmvn import OnlineCmvnOptions, apply_online_cmvn, cmvn_stats
+from chain.feat.front_end import Cmvn, FrontEnd
+from chain.feat.mfcc import MfccOptions
 from chain.io.holders import MATRIX
 from chain.io.table import read_table
 from support.audio import audio_folder, golden_folder, sound, write_files

@@ -5,9 +5,9 @@ import pytest
 import soundfile
 
 from chain.cli.chain_align import main as chain_align
-from chain.graph.prepare_lang import prepare_lang
 from chain.io.holders import INT_VECTOR
 from chain.io.table import read_table
+from chain.lang.prepare_lang import prepare_lang
 from support.audio import write_files
 from support.tones import LEXICON, RATE
 

@@ -12,18 +12,18 @@ from chain.cli import chain_align, chain_compute_feats, chain_make_graph, chain_
 from chain.cli.chain_decode import main as chain_decode
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs
-from chain.data.front_end import FrontEnd
-from chain.data.ivector import IvectorExtractor
 from chain.decode.model import Model, ModelOptions
-from chain.graph.flat_tree import monophone_tree
+from chain.feat.front_end import FrontEnd
+from chain.feat.ivector import IvectorExtractor
 from chain.graph.hclg import GraphOptions, make_graph
-from chain.graph.lang import Lang
-from chain.graph.topology import chain_topology
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.flat_tree import monophone_tree
+from chain.hmm.transition_model import TransitionModel
 from chain.io.holders import INT_VECTOR, MATRIX
 from chain.io.lattice import COMPACT_LATTICE
 from chain.io.table import TableWriter, read_table
 from chain.io.text import read_keyed
+from chain.lang.lang import Lang
+from chain.lang.topology import chain_topology
 from chain.nnet.model import read_model
 from support.audio import write_files
 from support.ivectors import write_random_extractor

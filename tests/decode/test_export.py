@@ -9,8 +9,8 @@ from chain.cli.chain_export import main as chain_export
 from chain.cli.chain_make_graph import main as chain_make_graph
 from chain.cli.chain_prepare_lang import main as chain_prepare_lang
 from chain.data.data_dir import DataDir
-from chain.data.front_end import Cmvn, FrontEnd
-from chain.data.ivector import IvectorExtractor
+from chain.feat.front_end import Cmvn, FrontEnd
+from chain.feat.ivector import IvectorExtractor
 from chain.io.text import read_lines
 from support.audio import write_files
 from support.ivectors import train_kaldi_extractor

@@ -19,7 +19,7 @@ import pytest
 from chain import train
 from chain.experiment.folder import FORMAT_VERSION
 from chain.nnet.model import read_nnet
-from chain.train.step import Trainer
+from chain.trainer.step import Trainer
 from support.tiny import make_tiny_corpus
 
 STORED = Path(__file__).parent / "stored"

@@ -8,37 +8,37 @@ import numpy as np
 import soundfile
 from fuzz.targets import Target
 
-from chain.data.audio import read_audio
 from chain.data.check import CheckOptions, check_data
-from chain.data.cmvn import apply_online_cmvn
-from chain.data.conf import write_conf
 from chain.data.data_dir import DataDir
-from chain.data.egs_dir import EgsDir
-from chain.data.front_end import Cmvn, FrontEnd
-from chain.data.ivector import IvectorExtractor
-from chain.data.mfcc import MfccOptions, compute_mfcc
 from chain.decode.graph_dir import GraphDir
-from chain.decode.search import SearchOptions
-from chain.decode.weights import Weights
+from chain.egs.egs_dir import EgsDir
 from chain.experiment.folder import Experiment, write_settings
-from chain.graph.den_fst import make_den_fst, make_normalization_fst
-from chain.graph.flat_tree import monophone_tree
-from chain.graph.grammar import read_grammar
+from chain.feat.audio import read_audio
+from chain.feat.cmvn import apply_online_cmvn
+from chain.feat.front_end import Cmvn, FrontEnd
+from chain.feat.ivector import IvectorExtractor
+from chain.feat.mfcc import MfccOptions, compute_mfcc
 from chain.graph.hclg import GraphOptions, make_graph, make_hclg
-from chain.graph.lang import Lang
-from chain.graph.phone_lm import PhoneLmOptions, estimate_phone_lm
-from chain.graph.prepare_lang import prepare_lang
-from chain.graph.supervision_compiler import SupervisionCompiler
-from chain.graph.topology import chain_topology
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.flat_tree import monophone_tree
+from chain.hmm.transition_model import TransitionModel
+from chain.io.conf import write_conf
 from chain.io.fst import read_fst, write_fst
 from chain.io.holders import MATRIX
 from chain.io.table import TableWriter
+from chain.lang.lang import Lang
+from chain.lang.prepare_lang import prepare_lang
+from chain.lang.topology import chain_topology
+from chain.lm.grammar import read_grammar
+from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm
 from chain.objective.den_graph import DenominatorGraph
 from chain.options import read_config, with_options
+from chain.pipeline.options import TrainOptions
 from chain.report.page import write_report
-from chain.train.checkpoint import Checkpoint
-from chain.train.options import TrainOptions
+from chain.search.search import SearchOptions
+from chain.search.weights import Weights
+from chain.supervision.compiler import SupervisionCompiler
+from chain.supervision.den_fst import make_den_fst, make_normalization_fst
+from chain.trainer.checkpoint import Checkpoint
 from support.audio import sound, write_files
 from support.examples import random_example, write_examples
 from support.histories import whole_history

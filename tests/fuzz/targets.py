@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.data.example import CHAIN_EXAMPLE, read_chain_examples
-from chain.data.example_merging import merge_examples
-from chain.data.example_minibatch import to_minibatch
-from chain.data.example_tools import CopyOptions, MergeOptions, copy_examples, merge_example_table
-from chain.graph.supervision import SUPERVISION
-from chain.graph.topology import Topology
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.chainbin.example_tools import CopyOptions, MergeOptions, copy_examples, merge_example_table
+from chain.egs.example import CHAIN_EXAMPLE, read_chain_examples
+from chain.egs.merging import merge_examples
+from chain.egs.minibatch import to_minibatch
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
 from chain.io import holders
 from chain.io.compressed import CompressedMatrix
 from chain.io.fst import Fst, read_fst
@@ -25,9 +23,11 @@ from chain.io.lattice import COMPACT_LATTICE, CompactLattice
 from chain.io.stream import read_object, to_bytes
 from chain.io.table import RandomAccessTable, read_table
 from chain.io.text import SymbolTable
+from chain.lang.topology import Topology
 from chain.nnet.config import nnet_from_config
 from chain.nnet.model import AcousticModel, read_nnet
 from chain.nnet.xconfig.network import nnet_from_xconfig
+from chain.supervision.supervision import SUPERVISION
 from support.examples import random_example
 from support.networks import EVERY_COMPONENT, every_component
 from support.numerators import random_system

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import soundfile
 
-from chain.data.audio import read_audio
-from chain.data.cmvn import read_cmvn_stats
-from chain.data.ivector import IvectorExtractor
 from chain.errors import ChainError
-from chain.graph import fst_ops
-from chain.graph.lang import Lang
+from chain.feat.audio import read_audio
+from chain.feat.cmvn import read_cmvn_stats
+from chain.feat.ivector import IvectorExtractor
+from chain.fst import fst_ops
 from chain.io.fst import Fst
 from chain.io.stream import write_object
+from chain.lang.lang import Lang
 from chain.nnet.config import nnet_from_config
-from chain.train.checkpoint import Checkpoint
+from chain.trainer.checkpoint import Checkpoint
 from support.audio import sound
 from support.ivectors import write_random_extractor
 

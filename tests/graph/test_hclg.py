@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chain.errors import ChainError
-from chain.graph import fst_ops
-from chain.graph.flat_tree import tied_biphone_tree
-from chain.graph.grammar import read_grammar
+from chain.fst import fst_ops
 from chain.graph.hclg import GraphOptions, make_graph, make_hclg
-from chain.graph.lang import Lang
-from chain.graph.prepare_lang import prepare_lang
-from chain.graph.topology import chain_topology
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import Tree
+from chain.hmm.flat_tree import tied_biphone_tree
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import Tree
 from chain.io.fst import Fst, read_fst, write_fst
 from chain.io.stream import read_object
+from chain.lang.lang import Lang
+from chain.lang.prepare_lang import prepare_lang
+from chain.lang.topology import chain_topology
+from chain.lm.grammar import read_grammar
 from support.decoding_graphs import ARPA, LEXICON, assert_same_language, path_cost
 
 ROUNDING = 2 / 1024  # per label: each of two minimizations, in each of two graphs, rounds by up to 1/2048

@@ -13,7 +13,6 @@ from chain import (
     Supervision,
     compute_chain_objf_and_deriv,
 )
-from chain.graph.supervision import merge_supervision
 from chain.io.fst import Fst
 from chain.objective import numerator_batch
 from chain.objective.batch_shape import BatchShape
@@ -21,6 +20,7 @@ from chain.objective.eager import ChainResult, EagerObjective, Head, make_head
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.numerator_split import sequence_graphs
 from chain.objective.objective import ChainObjective
+from chain.supervision.supervision import merge_supervision
 from cudamatrix.device import BFLOAT16, CPU
 from cudamatrix.matrix import CuMatrix
 from support.objective import (

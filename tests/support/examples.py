@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from chain.data.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
-from chain.graph.supervision import Supervision
+from chain.egs.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
 from chain.io.compressed import CompressedMatrix
 from chain.io.fst import Fst
 from chain.io.table import TableWriter
+from chain.supervision.supervision import Supervision
 
 NUM_PDFS = 11
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from chain.decode.scoring import Score
 from chain.experiment.folder import write_settings
 from chain.experiment.metrics import MetricsLog, ProgressRecord, SkippedRecord, StageRecord
+from chain.text.scoring import Score
 
 
 def progress(number, rounds, **changes):

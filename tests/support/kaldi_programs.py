@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.data.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
-from chain.data.example_merging import merge_examples
-from chain.graph.supervision import Supervision
+from chain.egs.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, ExampleOutput
+from chain.egs.merging import merge_examples
 from chain.io.fst import Fst, write_fst
 from chain.io.table import TableWriter
 from chain.nnet.model import write_model
 from chain.nnet.xconfig.network import nnet_from_xconfig
+from chain.supervision.supervision import Supervision
 
 NUM_PDFS, FRAMES = 4, 6
 XCONFIG = """\

@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from chain.graph.topology import HmmState, Topology, chain_topology
-from chain.graph.transition_model import TransitionModel
-from chain.graph.tree import PDF_CLASS, Split, Table, Tree
+from chain.hmm.transition_model import TransitionModel
+from chain.hmm.tree import PDF_CLASS, Split, Table, Tree
 from chain.io.fst import Fst
+from chain.lang.topology import HmmState, Topology, chain_topology
 from chain.objective import reference
 
 PHONES = [1, 2, 3, 4]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.graph.supervision import Supervision
 from chain.io.fst import Fst
 from chain.objective import reference
+from chain.supervision.supervision import Supervision
 
 
 def random_den_fst(rng, num_states=40, num_pdfs=23, degree=4):

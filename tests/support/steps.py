@@ -3,10 +3,10 @@
 import numpy as np
 
 from chain import DenominatorGraph, Supervision
-from chain.data.minibatch import Minibatch
+from chain.batches.minibatch import Minibatch
 from chain.io.fst import Fst
 from chain.nnet.inputs import NnetInput
-from chain.train.step import StepOptions, Trainer
+from chain.trainer.step import StepOptions, Trainer
 
 
 def trained_vector(nnet):

@@ -64,7 +64,7 @@ def spoken_folder(folder, count, seed):
 
 
 def make_tiny_corpus(root):
-    from chain.graph.prepare_lang import prepare_lang
+    from chain.lang.prepare_lang import prepare_lang
 
     unigrams = [f"-0.7 {word}" for word in ["</s>", *LEXICON]]
     arpa = ["\\data\\", f"ngram 1={len(unigrams) + 1}", "", "\\1-grams:", "-99 <s>", *unigrams, "", "\\end\\"]

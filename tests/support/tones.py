@@ -10,14 +10,14 @@ import soundfile
 from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir
 from chain.data.features import network_inputs, with_global_stats
-from chain.data.front_end import FrontEnd
-from chain.graph.flat_tree import monophone_tree
+from chain.feat.front_end import FrontEnd
 from chain.graph.hclg import GraphOptions, make_graph
-from chain.graph.lang import Lang
-from chain.graph.prepare_lang import prepare_lang
-from chain.graph.topology import chain_topology
-from chain.graph.transition_model import TransitionModel
+from chain.hmm.flat_tree import monophone_tree
+from chain.hmm.transition_model import TransitionModel
 from chain.io.stream import write_object
+from chain.lang.lang import Lang
+from chain.lang.prepare_lang import prepare_lang
+from chain.lang.topology import chain_topology
 from chain.nnet.config import nnet_from_config
 from chain.nnet.model import AcousticModel, write_model
 from support.audio import write_files

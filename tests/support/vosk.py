@@ -6,8 +6,8 @@ from pathlib import Path
 
 from chain.cli.chain_decode import main as chain_decode
 from chain.cli.chain_export import main as chain_export
-from chain.decode.scoring import Score
 from chain.io.text import read_lines
+from chain.text.scoring import Score
 
 SCRIPT = Path(__file__).parents[2] / "egs/utils/vosk_decode.py"
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.data.example import read_chain_examples
+from chain.egs.example import read_chain_examples
 from chain.experiment.folder import Experiment
-from chain.graph.lang import Lang
-from chain.graph.supervision_compiler import SupervisionCompiler
 from chain.io import holders
 from chain.io.stream import write_object
 from chain.io.table import TableWriter, read_table
 from chain.io.text import read_keyed, read_lines
+from chain.lang.lang import Lang
+from chain.supervision.compiler import SupervisionCompiler
 from support.examples import write_examples
 
 COMMANDS = sorted(path.name for path in (Path(__file__).parents[2] / "bin").iterdir())

@@ -1,0 +1,1 @@
+"""Stores of features and numerators, and the minibatches cut from them."""

@@ -1,0 +1,141 @@
+"""What training keeps on disk between its stages: features, alignments and numerator graphs.
+
+An utterance is known by its number: its place in the data folder, which is sorted by key.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from chain.batches.records import RecordFile, write_records
+from chain.data.data_dir import Utterance
+from chain.data.features import NetworkInput
+from chain.fst.fst_batch import FstBatch, start_at_zero
+from chain.io.fst import ARC, Fst, offsets_of
+
+_LEVEL = np.dtype("<i2")
+_STATE = np.dtype([("num_arcs", "<i4"), ("final", "<f4")])
+_SEGMENT = np.dtype([("phone", "<i4"), ("duration", "<i4")])
+
+
+class FeatureStore(RecordFile):
+    """A record is an utterance's features, as 16-bit multiples of its `scale`, then any i-vectors."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.index = self.index[np.argsort(self.index["utterance"])]
+        self.num_frames: np.ndarray = self.index["frames"]
+        self.dim, self.ivector_dim = int(self.index["dim"][0]), int(self.index["ivector_dim"][0])
+
+    @staticmethod
+    def write(path: Path, inputs: Iterable[tuple[int, NetworkInput]]) -> None:
+        """`inputs` has each utterance's number once, in any order."""
+
+        def record(number: int, item: NetworkInput) -> tuple[tuple, bytes]:
+            scale = np.float32(np.abs(item.features).max() / np.iinfo(_LEVEL).max) or np.float32(1)
+            levels = np.rint(item.features / scale).astype(_LEVEL)
+            ivectors = np.empty((0, 0), "<f4") if item.ivectors is None else item.ivectors.astype("<f4")
+            values = (number, *levels.shape, *ivectors.shape, item.ivector_period, scale)
+            return values, levels.tobytes() + ivectors.tobytes()
+
+        counts = [
+            (name, "<i4") for name in ("utterance", "frames", "dim", "ivectors", "ivector_dim", "period")
+        ]
+        write_records(path, [*counts, ("scale", "<f4")], (record(*pair) for pair in inputs))
+
+    def frames(self, utterances: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """float32 (F, N, dim) at `times` (F, N), ascending in F. An utterance's end frames repeat."""
+        entries = self.index[utterances]
+        times = np.clip(times, 0, entries["frames"] - 1)
+        first, counts = times[0], times[-1] - times[0] + 1
+        row = np.dtype((_LEVEL, (self.dim,)))
+        levels = self.gather(entries["offset"] + first * np.int64(row.itemsize), counts, row)
+        values = np.empty((*times.shape, self.dim), np.float32)
+        _scale_rows(levels, times + (offsets_of(counts)[:-1] - first), entries["scale"].copy(), values)
+        return values
+
+    def ivectors(self, utterances: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """float32 (N, ivector_dim): each utterance's i-vector at its frame in `times` (N,)."""
+        entries = self.index[utterances]
+        rows = np.minimum(times // entries["period"], entries["ivectors"] - 1).astype(np.int64)
+        row = np.dtype(("<f4", (self.ivector_dim,)))
+        start = entries["offset"] + entries["frames"] * np.int64(self.dim * _LEVEL.itemsize)
+        return self.gather(start + rows * row.itemsize, np.ones_like(rows), row)
+
+    def network_input(self, number: int, utterance: Utterance) -> NetworkInput:
+        times, period = np.arange(self.num_frames[number]), int(self.index["period"][number])
+        features = self.frames(np.array([number]), times[:, None])[:, 0]
+        if not self.ivector_dim:
+            return NetworkInput(utterance, features)
+        ivectors = self.ivectors(np.full_like(times[::period], number), times[::period])
+        return NetworkInput(utterance, features, ivectors, period)
+
+
+@numba.njit(cache=True, nogil=True)
+def _scale_rows(levels: np.ndarray, rows: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None:
+    """values[t, n] = scales[n] * levels[rows[t, n]]"""
+    for t in range(rows.shape[0]):
+        for n in range(rows.shape[1]):
+            source, target, scale = levels[rows[t, n]], values[t, n], scales[n]
+            for column in range(len(source)):
+                target[column] = scale * np.float32(source[column])
+
+
+class PhoneAlignment(NamedTuple):
+    """Phones (k,) and their durations (k,) in output frames."""
+
+    utterance: int
+    phones: np.ndarray
+    durations: np.ndarray
+
+
+class AlignmentStore(RecordFile):
+    @staticmethod
+    def write(path: Path, alignments: Iterable[PhoneAlignment]) -> None:
+        records = (
+            ((number, len(phones)), np.column_stack([phones, durations]).astype("<i4").tobytes())
+            for number, phones, durations in alignments
+        )
+        write_records(path, [("utterance", "<i4"), ("phones", "<i4")], records)
+
+    def __iter__(self) -> Iterator[PhoneAlignment]:
+        for entry in self.index[:, None]:
+            segments = self.gather(entry["offset"], entry["phones"], _SEGMENT)
+            yield PhoneAlignment(
+                int(entry["utterance"][0]), segments["phone"].copy(), segments["duration"].copy()
+            )
+
+
+class Example(NamedTuple):
+    """`length` output frames of an utterance, from output frame `first` on, and their numerator graph."""
+
+    utterance: int
+    first: int
+    length: int
+    graph: Fst
+
+
+class ExampleStore(RecordFile):
+    """A record is a graph's states and then its arcs. The features stay in the `FeatureStore`."""
+
+    @staticmethod
+    def write(path: Path, examples: Iterable[Example]) -> None:
+        def record(example: Example) -> tuple[tuple, bytes]:
+            graph = start_at_zero(example.graph)
+            states = np.empty(graph.num_states, _STATE)
+            states["num_arcs"], states["final"] = np.diff(graph.offsets), graph.final
+            return (*example[:3], graph.num_states, graph.num_arcs), states.tobytes() + graph.arcs.tobytes()
+
+        fields = [(name, "<i4") for name in ("utterance", "first", "length", "states", "arcs")]
+        write_records(path, fields, map(record, examples))
+
+    def graphs(self, examples: np.ndarray) -> FstBatch:
+        entries = self.index[examples]
+        states = self.gather(entries["offset"], entries["states"], _STATE)
+        arcs = self.gather(entries["offset"] + entries["states"] * _STATE.itemsize, entries["arcs"], ARC)
+        return FstBatch(
+            offsets_of(entries["states"]), offsets_of(states["num_arcs"]), arcs, states["final"].copy()
+        )

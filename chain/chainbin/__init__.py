@@ -1,0 +1,1 @@
+"""The logic of the programs that have Kaldi's names."""

@@ -1,0 +1,1 @@
+"""From audio to a network's input: MFCC, CMVN and i-vectors."""

@@ -1,0 +1,171 @@
+"""A left-biphone decision tree for the chain topology, grown from aligned frames.
+
+A cluster of n frames is scored by their log-likelihood under one diagonal Gaussian, which up to a constant
+per frame is -n/2 sum_d log var_d. It needs only the sums of 1, x and x^2, which add when clusters merge.
+
+Questions: the phone sets are merged bottom-up, always the two that lose least likelihood. Every cluster on
+the way is a question, as are the lang folder's extra questions (word position, stress).
+
+Growth: each phone set starts with a leaf for each pdf-class. The leaf whose best question, about the left
+phone or the phone itself, gains most is split, until the limit is reached or no split is worth making.
+Silence is never split.
+"""
+
+from __future__ import annotations
+
+import heapq
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from chain.hmm.flat_tree import set_of_phone
+from chain.hmm.tree import PDF_CLASS, Node, Split, Table, Tree, select
+from chain.hmm.tree_stats import TreeStats
+from chain.lang.lang import Lang
+
+logger = logging.getLogger(__name__)
+
+_VARIANCE_FLOOR = 0.01  # of the variance over all frames
+_MIN_GAIN_PER_DIM = 2.0  # splitting at random gains 1 a dimension on average
+_MAX_DEPTH = 200
+
+
+@dataclass
+class _Cluster:
+    rows: np.ndarray  # of the statistics
+    depth: int = 0
+    key: int = 0  # with `question`, its best split
+    question: int = 0
+    children: list[_Cluster] = field(default_factory=list)  # yes and no, once split
+
+
+class _Grower:
+    def __init__(self, stats: TreeStats, lang: Lang, min_count: float) -> None:
+        self.events, self.sums = stats.totals()
+        self.min_count = min_count
+        self.dim = self.sums.shape[1] // 2
+        self.floor = _VARIANCE_FLOOR * np.maximum(self._variance(self.sums.sum(axis=0)), 1e-8)
+        self.sets = set_of_phone(lang.phone_sets)[self.events[:, 1]]
+        questions = [*self._phone_clusters(lang), *lang.extra_questions]
+        self.questions = np.zeros((len(questions) + 1, lang.real_phones[-1] + 1), bool)  # [question, phone]
+        for row, phones in zip(self.questions, [*questions, (0,)], strict=True):
+            row[list(phones)] = True
+        # The start of an utterance counts as silence, and has the last question to itself.
+        self.questions[:-1, 0] = self.questions[:-1, lang.optional_silence]
+
+    def grow(self, roots: list[_Cluster], num_splits: int) -> float:
+        """Make the best splits, at most `num_splits`. Returns the gain in log-likelihood per frame."""
+        queue: list[tuple[float, int, _Cluster]] = []
+        order = count()
+
+        def offer(clusters: list[_Cluster]) -> None:
+            for cluster in clusters:
+                if (gain := self._choose_split(cluster)) > _MIN_GAIN_PER_DIM * self.dim:
+                    heapq.heappush(queue, (-gain, next(order), cluster))
+
+        offer(roots)
+        total = 0.0
+        while queue and num_splits > 0:
+            loss, _, cluster = heapq.heappop(queue)
+            yes = self.questions[cluster.question, self.events[cluster.rows, cluster.key]]
+            cluster.children = [_Cluster(cluster.rows[side], cluster.depth + 1) for side in (yes, ~yes)]
+            offer(cluster.children)
+            total, num_splits = total - loss, num_splits - 1
+        return total / self.sums[:, 0].sum()
+
+    def node(self, cluster: _Cluster, pdfs: Iterator[int]) -> Node:
+        if not cluster.children:
+            return next(pdfs)
+        yes, no = (self.node(child, pdfs) for child in cluster.children)
+        return Split(cluster.key, tuple(np.flatnonzero(self.questions[cluster.question]).tolist()), yes, no)
+
+    def _choose_split(self, cluster: _Cluster) -> float:
+        """Note the cluster's best question, and return its gain."""
+        sums = self.sums[cluster.rows]
+        total = sums.sum(axis=0)
+        if total[0] < 2 * self.min_count or cluster.depth == _MAX_DEPTH:
+            return 0.0
+        answers = np.concatenate([self.questions[:, self.events[cluster.rows, key]] for key in (0, 1)])
+        counts = answers @ sums[:, 0]
+        allowed = np.flatnonzero(np.minimum(counts, total[0] - counts) >= max(self.min_count, 1))
+        if not allowed.size:
+            return 0.0
+        yes = answers[allowed] @ sums
+        gains = self._likelihood(yes) + self._likelihood(total - yes) - self._likelihood(total)
+        # Questions that divide the data alike must tie exactly, so that the first wins on every machine.
+        best = np.argmax(gains >= gains.max() - 1e-9 * total[0])
+        cluster.key, cluster.question = divmod(int(allowed[best]), len(self.questions))
+        return float(gains[best])
+
+    def _phone_clusters(self, lang: Lang) -> list[tuple[int, ...]]:
+        """The phone sets, and every union formed in merging them down to two."""
+        members = list(lang.phone_sets)
+        clusters = members.copy()
+        sums = np.zeros((len(members), 2, self.sums.shape[1]))  # a Gaussian for each pdf-class
+        np.add.at(sums, (self.sets, self.events[:, 2]), self.sums)
+        scores = self._likelihood(sums).sum(axis=1)
+        alive = np.ones(len(members), bool)
+
+        def losses_with(i: int) -> np.ndarray:
+            loss = scores + scores[i] - self._likelihood(sums + sums[i]).sum(axis=1)
+            return np.where(alive & (np.arange(len(members)) != i), loss, np.inf)
+
+        losses = np.array([losses_with(i) for i in range(len(members))])
+        for _ in range(len(members) - 2):
+            kept, gone = divmod(int(losses.argmin()), len(members))
+            members[kept] += members[gone]
+            clusters.append(members[kept])
+            sums[kept] += sums[gone]
+            scores[kept] = self._likelihood(sums[kept]).sum()
+            alive[gone] = False
+            losses[gone] = losses[:, gone] = np.inf
+            losses[kept] = losses[:, kept] = losses_with(kept)
+        return clusters
+
+    def _variance(self, sums: np.ndarray) -> np.ndarray:
+        moments = sums[..., 1:] / np.maximum(sums[..., :1], 1)
+        return moments[..., self.dim :] - moments[..., : self.dim] ** 2
+
+    def _likelihood(self, sums: np.ndarray) -> np.ndarray:
+        return -0.5 * sums[..., 0] * np.log(np.maximum(self._variance(sums), self.floor)).sum(axis=-1)
+
+
+def build_tree(stats: TreeStats, lang: Lang, max_leaves: int, min_count: float = 20) -> Tree:
+    """A tree with at most `max_leaves` pdfs, or two for each phone set if that is more.
+
+    No split leaves fewer than `min_count` frames on a side. A noise phone with fewer frames than that shares
+    the pdfs of optional silence, since pdfs that training never reaches would match anything.
+    """
+    grower = _Grower(stats, lang, min_count)
+    silence = set(lang.silence_phones)
+    pause = int(set_of_phone(lang.phone_sets)[lang.optional_silence])
+    counts = np.bincount(grower.sets, grower.sums[:, 0], len(lang.phone_sets))
+    roots: dict[int, list[_Cluster]] = {}
+    speech = []
+    for index, phones in enumerate(lang.phone_sets):
+        is_silence = silence.issuperset(phones)
+        if is_silence and counts[index] < min_count and index != pause:
+            continue
+        in_set = grower.sets == index
+        roots[index] = [_Cluster(np.flatnonzero(in_set & (grower.events[:, 2] == c))) for c in (0, 1)]
+        speech += [] if is_silence else roots[index]
+    if unseen := [lang.phones.symbol(lang.phone_sets[i][0]) for i in roots if counts[i] == 0]:
+        logger.warning(
+            "The alignments lack %d phones, which stay untrained: %s", len(unseen), " ".join(unseen)
+        )
+
+    gain = grower.grow(speech, max_leaves - 2 * len(roots))
+    pdfs = count()
+    nodes = {
+        i: Table(PDF_CLASS, tuple(grower.node(root, pdfs) for root in pair)) for i, pair in roots.items()
+    }
+    cases = [(phones, nodes.get(i, nodes[pause])) for i, phones in enumerate(lang.phone_sets)]
+    tree = Tree(2, 1, select(1, cases))
+    logger.info(
+        "Built a tree of %d leaves from %d frames; context gains %.3f in log-likelihood a frame",
+        *(tree.num_pdfs, counts.sum(), gain),
+    )
+    return tree

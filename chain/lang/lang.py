@@ -1,0 +1,215 @@
+"""A lang folder, ours or Kaldi's: phones, words, pronunciations and the lexicon transducer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from chain.errors import DataError, FormatError
+from chain.io.fst import Fst, read_fst
+from chain.io.text import SymbolTable, read_lines
+from chain.lang.topology import MAX_PHONE
+
+
+class Pronunciation(NamedTuple):
+    phones: tuple[int, ...]
+    cost: float  # -log of its probability relative to the word's likeliest pronunciation
+
+
+@dataclass(frozen=True)
+class Lang:
+    """Beyond the two symbol tables, each file is read when it is first needed."""
+
+    directory: Path
+    phones: SymbolTable
+    words: SymbolTable
+
+    @classmethod
+    def read(cls, directory: str | Path) -> Lang:
+        directory = Path(directory)
+        phones, words = (SymbolTable.read(_file(directory, name)) for name in ("phones.txt", "words.txt"))
+        if not 1 < phones.next_id <= MAX_PHONE + 1:
+            raise FormatError(f"{directory / 'phones.txt'}: must number phones from 1 to at most {MAX_PHONE}")
+        return cls(directory, phones, words)
+
+    @cached_property
+    def real_phones(self) -> list[int]:
+        """The phones that have an HMM: all but epsilon and the disambiguation symbols."""
+        return sorted(set(self.phones.values()) - {0, *self.disambig_phones})
+
+    @cached_property
+    def disambig_phones(self) -> list[int]:
+        return sorted(phone for name, phone in self.phones.items() if name.startswith("#"))
+
+    @cached_property
+    def silence_phones(self) -> list[int]:
+        return [phone for row in self._phone_rows("silence") for phone in row]
+
+    @cached_property
+    def optional_silence(self) -> int:
+        rows = self._phone_rows("optional_silence")
+        if [len(row) for row in rows] != [1]:
+            raise FormatError(f"{self.directory / 'phones/optional_silence.int'}: expected one phone")
+        return rows[0][0]
+
+    @cached_property
+    def phone_sets(self) -> list[tuple[int, ...]]:
+        """Groups of phones that share the root of a tree, such as a phone's word-position variants."""
+        sets = self._phone_rows("sets")
+        if sorted(phone for phones in sets for phone in phones) != self.real_phones:
+            raise FormatError(
+                f"{self.directory / 'phones/sets.int'}: must list each phone of phones.txt once"
+            )
+        return sets
+
+    @cached_property
+    def extra_questions(self) -> list[tuple[int, ...]]:
+        """Further sets that a tree may ask about, such as all word-initial phones."""
+        exists = (self.directory / "phones/extra_questions.int").exists()
+        return self._phone_rows("extra_questions") if exists else []
+
+    @cached_property
+    def word_boundary(self) -> dict[int, str]:
+        """By phone: begin, end, internal, singleton or nonword. Empty if phones have no word positions."""
+        path = self.directory / "phones/word_boundary.int"
+        if not path.exists():
+            return {}
+        return {_integers(path, number, fields[:1])[0]: fields[-1] for number, fields in read_lines(path)}
+
+    @cached_property
+    def oov(self) -> int | None:
+        """The word that stands for any word outside the lexicon."""
+        path = self.directory / "oov.txt"
+        names = [fields[0] for _, fields in read_lines(path)] if path.exists() else []
+        if names and names[0] not in self.words:
+            raise FormatError(f"{path}: {names[0]} is not in words.txt")
+        return self.words[names[0]] if names else None
+
+    @cached_property
+    def pronunciations(self) -> dict[int, list[Pronunciation]]:
+        """By word id."""
+        path = _file(self.directory, "phones/align_lexicon.int")
+        real_phones = set(self.real_phones)
+        variants: dict[int, list[tuple[int, ...]]] = {}
+        for number, fields in read_lines(path):
+            row = _integers(path, number, fields)
+            if not real_phones.issuperset(row[2:]):
+                raise FormatError(f"{path}:{number}: has a phone that is not in phones.txt")
+            if row[0] != 0 and row[2:]:
+                variants.setdefault(row[0], []).append(row[2:])
+        if self.oov is not None and self.oov not in variants:
+            raise FormatError(f"{path}: lacks the word of oov.txt; make the folder with chain-prepare-lang")
+        return {word: self._with_costs(word, sorted(phones)) for word, phones in variants.items()}
+
+    @cached_property
+    def silence_probability(self) -> float:
+        """The probability of optional silence, read from the start of the lexicon transducer."""
+        fst = self._lexicon
+        arcs = _arcs_from(fst, fst.start)
+        if arcs["olabel"].any():
+            return 0.0
+        to_words = [_arcs_from(fst, state)["olabel"].any() for state in arcs["nextstate"]]
+        without_silence = arcs["weight"][(arcs["ilabel"] == 0) & to_words]
+        return 1 - float(np.exp(-without_silence).sum())
+
+    def word_ids(self, words: Iterable[str]) -> np.ndarray:
+        """int32 [n]. A word with no pronunciation becomes the unknown word."""
+        ids = []
+        for word in words:
+            word_id = self.words.get(word)
+            if word_id not in self.pronunciations:
+                word_id = self.oov
+            if word_id is None:
+                raise DataError(
+                    f"{self.directory}: has neither the word {word} nor an unknown word (oov.txt)"
+                )
+            ids.append(word_id)
+        return np.array(ids, np.int32)
+
+    def lexicon_fst(self, *, disambig: bool = False) -> Fst:
+        """Phones to words: `L.fst`, or `L_disambig.fst`, which can be determinized."""
+        path = _file(self.directory, "L_disambig.fst" if disambig else "L.fst")
+        fst = read_fst(path)
+        if fst.start < 0 or not len(_arcs_from(fst, fst.start)):
+            raise FormatError(f"{path}: accepts no words; make the folder again with chain-prepare-lang")
+        return fst
+
+    @cached_property
+    def _lexicon(self) -> Fst:
+        return self.lexicon_fst()
+
+    @cached_property
+    def _word_arcs(self) -> dict[int, list[int]]:
+        """By word, its arcs in the lexicon transducer."""
+        labels = self._lexicon.arcs["olabel"]
+        arcs: dict[int, list[int]] = {}
+        for arc, word in zip(np.flatnonzero(labels).tolist(), labels[labels != 0].tolist(), strict=True):
+            arcs.setdefault(word, []).append(arc)
+        return arcs
+
+    def _with_costs(self, word: int, variants: list[tuple[int, ...]]) -> list[Pronunciation]:
+        if len(variants) == 1:
+            return [Pronunciation(variants[0], 0.0)]
+        costs = [self._path_cost(word, phones) for phones in variants]
+        if math.inf in costs:
+            raise FormatError(
+                f"{self.directory}: L.fst lacks a pronunciation of word {word} in phones/align_lexicon.int; "
+                "make the folder again with chain-prepare-lang"
+            )
+        return [
+            Pronunciation(phones, cost - min(costs)) for phones, cost in zip(variants, costs, strict=True)
+        ]
+
+    def _path_cost(self, word: int, phones: tuple[int, ...]) -> float:
+        """The cost of one pronunciation in the lexicon transducer, the only file that records it."""
+        fst = self._lexicon
+        paths = [(0.0, fst.arcs[self._word_arcs.get(word, [])].tolist())]  # (cost, arcs that may follow)
+        for phone in phones:
+            paths = [
+                (cost + weight, _arcs_within_word(fst, state))
+                for cost, arcs in paths
+                for ilabel, _, weight, state in arcs
+                if ilabel == phone
+            ]
+        after_word = (0, self.optional_silence)
+        return min(
+            (cost for cost, arcs in paths if all(arc[0] in after_word for arc in arcs)), default=math.inf
+        )
+
+    def _phone_rows(self, name: str) -> list[tuple[int, ...]]:
+        path = _file(self.directory, f"phones/{name}.int")
+        rows = [_integers(path, number, fields) for number, fields in read_lines(path)]
+        if unknown := {phone for row in rows for phone in row} - set(self.real_phones):
+            raise FormatError(f"{path}: phone {min(unknown)} is not in phones.txt")
+        return rows
+
+
+def _file(directory: Path, name: str) -> Path:
+    if not (directory / name).is_file():
+        raise DataError(
+            f"{directory}: has no {name}, so it is not a lang folder; make one with chain-prepare-lang"
+        )
+    return directory / name
+
+
+def _integers(path: Path, number: int, fields: list[str]) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, fields))
+    except ValueError:
+        raise FormatError(f"{path}:{number}: expected whole numbers") from None
+
+
+def _arcs_from(fst: Fst, state: int) -> np.ndarray:
+    return fst.arcs[fst.offsets[state] : fst.offsets[state + 1]]
+
+
+def _arcs_within_word(fst: Fst, state: int) -> list[tuple[int, int, float, int]]:
+    """A state's arcs, or none if words start there."""
+    arcs = _arcs_from(fst, state)
+    return [] if len(arcs) > 2 or arcs["olabel"].any() else arcs.tolist()

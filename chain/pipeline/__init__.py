@@ -1,0 +1,1 @@
+"""`chain-train`: its options, defaults and stages."""

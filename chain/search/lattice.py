@@ -1,0 +1,70 @@
+"""The lattice that a search leaves, and its best path under an LM weight and an insertion penalty."""
+
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+
+from chain.search.weights import Weights
+
+LINK = np.dtype(
+    [
+        ("source", "i4"),
+        ("target", "i4"),
+        ("transition_id", "i4"),
+        ("word", "i4"),
+        ("graph", "f4"),
+        ("acoustic", "f4"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """States are in topological order from the start, 0, and `links` (LINK) are sorted by source.
+
+    final: float32 (states,), inf where not final. If no final state of the graph was reached, the lattice is
+    not `is_complete` and all its last states are final.
+    """
+
+    links: np.ndarray
+    final: np.ndarray
+    is_complete: bool
+
+    @classmethod
+    def from_links(cls, links: np.ndarray, final: np.ndarray, is_complete: bool) -> "Lattice":
+        """From links in which those into a state precede those out of it. They are renumbered in place."""
+        last_arrival = np.full(len(final), -1)
+        np.maximum.at(last_arrival, links["target"], np.arange(len(links)))
+        order = np.argsort(last_arrival, kind="stable")
+        rank = np.argsort(order)
+        links["source"], links["target"] = rank[links["source"]], rank[links["target"]]
+        return cls(links[np.argsort(links["source"], kind="stable")], final[order], is_complete)
+
+    def best_path(self, weights: Weights) -> np.ndarray:
+        """Its links (LINK), in order."""
+        scale, penalty = float(weights.lm_weight), float(weights.word_ins_penalty)
+        return self.links[_best_path(self.links, self.final, scale, penalty)]
+
+    def only_best_path(self) -> "Lattice":
+        path = self.best_path(Weights())
+        final = np.full(len(path) + 1, np.inf, np.float32)
+        final[-1] = self.final[path["target"][-1] if len(path) else 0]
+        path["source"], path["target"] = np.arange(len(path)), np.arange(1, len(final))
+        return Lattice(path, final, self.is_complete)
+
+
+@numba.njit(cache=True, nogil=True)
+def _best_path(links: np.ndarray, final: np.ndarray, lm_weight: float, penalty: float) -> np.ndarray:
+    to_end, leaving = np.empty(len(final)), np.empty(len(final), np.int32)
+    for state in range(len(final)):
+        to_end[state], leaving[state] = lm_weight * final[state], -1
+    for index in range(len(links) - 1, -1, -1):
+        link = links[index]
+        cost = lm_weight * (link.graph + penalty * (link.word != 0)) + link.acoustic + to_end[link.target]
+        if cost < to_end[link.source]:
+            to_end[link.source], leaving[link.source] = cost, index
+    path, length, index = np.empty(len(final), np.int32), 0, leaving[0]
+    while index >= 0:
+        path[length], length, index = index, length + 1, leaving[links[index].target]
+    return path[:length]

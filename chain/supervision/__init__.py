@@ -1,0 +1,1 @@
+"""The graphs of the objective: numerators and den.fst."""

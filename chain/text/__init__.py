@@ -1,0 +1,1 @@
+"""Words as text, and their error rate."""

@@ -1,0 +1,163 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chain.errors import ChainError
+from chain.io.fst import read_fst
+from chain.lang.lang import Lang
+from chain.lang.lexicon import Entry, disambiguate
+from chain.lang.prepare_lang import LangOptions, prepare_lang
+from support.decoding_graphs import LEXICON, assert_same_language, path_cost
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def make(text, name="lang", **options):
+        (tmp_path / "lexicon.txt").write_bytes(text.encode())
+        prepare_lang(tmp_path / "lexicon.txt", tmp_path / name, LangOptions(**options))
+        return Lang.read(tmp_path / name)
+
+    return make
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def spelled(lang, word):
+    return [" ".join(map(lang.phones.symbol, p.phones)) for p in lang.pronunciations[lang.words[word]]]
+
+
+def test_silence_and_an_unknown_word_are_added(prepare):
+    lang = prepare(LEXICON)
+    assert spelled(lang, "a") == ["AH_S", "EY_S"]
+    assert spelled(lang, "<unk>") == ["SPN_S"]
+    assert lang.optional_silence == lang.phones["SIL"] == 1
+    assert lang.silence_phones == list(range(1, 11))
+    assert lang.word_boundary[lang.phones["K_B"]] == "begin"
+    assert lang.word_ids(["cat", "dog", "#0"]).tolist() == [lang.words["cat"], lang.oov, lang.oov]
+
+
+@pytest.mark.parametrize("positional", [True, False])
+@pytest.mark.parametrize("sil_prob", [0.0, 0.2, 0.5])
+def test_probabilities_reach_the_transducer_and_are_read_back(prepare, positional, sil_prob):
+    text = "go 0.5 G OW\ngo 1.0 G OW Z\ngo 0.25 G\noh 1 OW\n"
+    lang = prepare(text, sil_prob=sil_prob, position_dependent_phones=positional)
+    assert lang.silence_probability == pytest.approx(sil_prob, abs=1e-6)
+    for phones, cost in lang.pronunciations[lang.words["go"]]:
+        assert cost == pytest.approx(-math.log([0.25, 0.5, 1][len(phones) - 1]), abs=1e-6)
+        expected = cost - math.log(sil_prob * (1 - sil_prob)) if sil_prob else math.inf
+        assert path_cost(lang.lexicon_fst(), [*phones, 1], [lang.words["go"]]) == pytest.approx(expected)
+
+
+def test_an_untidy_lexicon_gives_the_same_folder(prepare):
+    text = LEXICON + "кошка K AH\n猫 N AE\n"
+    lines = [line.replace(" ", "\t") + " " for line in reversed(text.splitlines())]
+    untidy = "\ufeff;;; a comment\r\n" + "\r\n\r\n\ufeff".join([*lines, "cat K AE T # again", "<s> SIL"])
+    assert contents(prepare(untidy, "a b").directory) == contents(prepare(text).directory)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "holds no words"),
+        ("a AH\ncat\n", r"lexicon.txt:2: 'cat' has 0 phones"),
+        ("a 0.5 AH\nb 1.5 B\n", "lexicon.txt:2: the probability '1.5'"),
+        ("a 0,5 AH\n", "the probability '0,5'"),
+        ("a 0.5 0.2 1.0 1.0 AH\n", "keep one probability"),
+        ("a,AH\ncat,K AE T\n", "looks like a CSV file"),
+        ('"a","AH"\n"cat","K AE T"\n', "looks like a CSV file"),
+        ("a AH,\ncat K AE T,\n", "looks like a CSV file"),
+        ("key K IY\ncat\u00a0K AE T\n", r"lexicon.txt:2: has the special space U\+00A0"),
+        ("cat K\u3000AE T\n", r"lexicon.txt:1: has the special space U\+3000"),
+        ("<eps> AH\n", "reserved"),
+        ("a AH #1\n", "reserved"),
+        ("a AH_S\n", "word position already"),
+    ],
+)
+def test_bad_lexicons_are_refused_and_nothing_is_written(prepare, tmp_path, text, message):
+    with pytest.raises(ChainError, match=message):
+        prepare(text)
+    assert [path.name for path in tmp_path.iterdir()] == ["lexicon.txt"]
+
+
+def test_a_phone_of_one_word_is_pointed_out(prepare, caplog):
+    prepare("".join(f"word{number} A B\n" for number in range(6)) + "new york\tA B\n<unk> SPN\n")
+    assert "1 phones occur in one word only; check them: 'york' in 'new'" in caplog.text
+
+
+@pytest.mark.parametrize("positional", [True, False])
+def test_a_phone_table_keeps_its_ids(prepare, positional):
+    old = prepare(LEXICON, "old", position_dependent_phones=positional)
+    table = old.directory / "phones.txt"
+    new = prepare("tack T AE K\ntac T AE K\ntak T AE K\ntaque T AE K\n", phone_symbol_table=table)
+    assert old.phones.items() < new.phones.items()  # with more disambiguation symbols
+    assert (new.phone_sets, new.silence_phones) == (old.phone_sets, old.silence_phones)
+    with pytest.raises(ChainError, match="phones that the model lacks: AO G"):
+        prepare("dog D AO G\n", phone_symbol_table=table)
+
+
+def test_dict_folder(tmp_path, run):
+    files = {
+        "lexicon": "a A0\na A1\n[noise] N\n",
+        "silence_phones": "S\nN\n",
+        "nonsilence_phones": "A0 A1\nB\n",
+        "optional_silence": "S\n",
+        "extra_questions": "A1\n",
+    }
+    for name, text in files.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    run("chain-prepare-lang", "--oov=[noise]", "--position-dependent-phones=false", tmp_path, tmp_path)
+    lang = Lang.read(tmp_path)
+    assert (lang.phone_sets, lang.extra_questions) == ([(1,), (2,), (3, 4), (5,)], [(4,)])
+    assert (lang.optional_silence, lang.silence_phones, spelled(lang, "[noise]")) == (1, [1, 2], ["N"])
+    assert all((tmp_path / f"{name}.txt").read_text() == text for name, text in files.items())
+    (tmp_path / "lexicon.txt").write_text("c C\n")
+    with pytest.raises(ChainError, match="phone lists lack: C"):
+        prepare_lang(tmp_path, tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    "name, text, field, message",
+    [
+        ("phones.txt", "<eps> 0\nA 2000000000\n", "real_phones", "at most 65535"),
+        ("phones/sets.int", "1 2\n", "phone_sets", "each phone of phones.txt once"),
+        ("phones/silence.int", "999\n", "silence_phones", "phone 999 is not in"),
+        ("phones/align_lexicon.int", "2 2 AH\n", "pronunciations", ":1: expected whole numbers"),
+        ("oov.txt", "dog\n", "oov", "dog is not in words.txt"),
+        ("L.fst", "0\n", "silence_probability", "accepts no words"),
+    ],
+)
+def test_a_damaged_lang_folder_is_refused(prepare, name, text, field, message):
+    directory = prepare(LEXICON).directory
+    (directory / name).write_text(text)
+    with pytest.raises(ChainError, match=f"{name}.*{message}"):
+        getattr(Lang.read(directory), field)
+
+
+@given(st.lists(st.lists(st.sampled_from("AB"), min_size=1, max_size=3).map(tuple), min_size=1))
+def test_no_disambiguated_pronunciation_starts_another(pronunciations):
+    marked = [entry.phones for entry in disambiguate([Entry("w", p) for p in pronunciations])[0]]
+    assert sum(b[: len(a)] == a for a in marked for b in marked) == len(marked)
+
+
+def test_the_files_are_kaldis(golden, tmp_path):
+    prepare_lang(golden / "lang/lexicon.txt", tmp_path)
+    for name in ("phones.txt", "words.txt", "phones/sets.int", "phones/disambig.int"):
+        assert (tmp_path / name).read_text().split() == (
+            golden / "lang" / name.split("/")[-1]
+        ).read_text().split()
+    for name in ("L.fst", "L_disambig.fst"):
+        assert_same_language(read_fst(tmp_path / name), read_fst(golden / "lang" / name))
+
+
+def test_kaldi_compiles_its_training_graphs_from_our_lexicon(golden, kaldi, tmp_path):
+    prepare_lang(golden / "lang/lexicon.txt", tmp_path)
+    line = (
+        "compile-train-graphs --transition-scale=0 --self-loop-scale=0 "
+        f"{golden}/e2e/tree {golden}/e2e/0.trans_mdl L.fst ark:{golden}/e2e/text.int ark:graphs.ark"
+    )
+    kaldi(line, cwd=tmp_path)
+    assert (tmp_path / "graphs.ark").stat().st_size == (golden / "e2e/train_graphs.ark").stat().st_size

@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+
+from chain.search.weights import CANDIDATES, Weights, best_candidate
+from chain.text.scoring import Score
+from support.audio import write_files
+
+
+def sentences(**texts):
+    return {key: tuple(text.split()) for key, text in texts.items()}
+
+
+def test_counts_files_and_missing_utterances(tmp_path):
+    references = sentences(a="the cat sat", b="on the mat", c="", d="gone now")
+    score = Score.compute(references, sentences(a="a cat sat down", b="a mat", c="uh"))
+    assert score.lines()[:3] == [
+        "%WER 87.50 [ 7 / 8, 2 ins, 3 del, 2 sub ] [PARTIAL]",
+        "%SER 100.00 [ 4 / 4 ]",
+        "Scored 4 sentences, 1 not present in hyp.",
+    ]
+    score.write(tmp_path, {"lm_weight": 0.8})
+    assert (tmp_path / "per_utt").read_text().splitlines()[:4] == [
+        "a ref  the  cat  sat  ***",
+        "a hyp   a   cat  sat  down",
+        "a op    S    C    C    I",
+        "a #csid 2 1 1 0",
+    ]
+    summary = json.loads((tmp_path / "wer.json").read_text())
+    assert (summary["wer"], summary["lm_weight"], summary["missing_utterances"]) == (87.5, 0.8, 1)
+    assert sum(error["count"] for error in summary["commonest_errors"]) == 7
+    assert {"reference": None, "hypothesis": "uh", "count": 1} in summary["commonest_errors"]
+
+
+def test_interval_of_isolated_words_is_the_binomial_one():
+    references = {f"u{number}": ("yes",) for number in range(400)}
+    hypotheses = {key: ("no",) if number < 80 else ("yes",) for number, key in enumerate(references)}
+    assert Score.compute(references, hypotheses).confidence_interval() == pytest.approx(
+        (16.08, 23.92), abs=0.4
+    )
+
+
+def test_agrees_with_compute_wer(kaldi, tmp_path):
+    rng = np.random.default_rng(0)
+    texts = {
+        name: {
+            f"u{number}": tuple(rng.choice(list("abc"), rng.integers(9)).tolist()) for number in range(200)
+        }
+        for name in ("ref", "hyp")
+    }
+    write_files(
+        tmp_path, {name: [" ".join([key, *words]) for key, words in texts[name].items()] for name in texts}
+    )
+    expected = kaldi("compute-wer --text ark:ref ark:hyp", cwd=tmp_path).stdout.splitlines()
+    assert Score.compute(texts["ref"], texts["hyp"]).lines()[:3] == expected
+
+
+def test_ties_go_to_the_weights_nearest_the_defaults():
+    hypotheses = {"u": [("a",) if weights.lm_weight > 1.25 else ("b",) for weights in CANDIDATES]}
+    assert CANDIDATES[best_candidate(sentences(u="a"), hypotheses)] == Weights(1.3, 0)
+    assert CANDIDATES[best_candidate(sentences(u="c"), hypotheses)] == Weights()
