@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
+
+from cudamatrix.jit import jit
 
 Pair = tuple[int, int]
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _inside(position: int, axis: int, kernel: Pair, stride: Pair, padding: Pair, size: int) -> Pair:
     """The half-open range of a window's taps that lie in the image, along one axis."""
     start = position * stride[axis] - padding[axis]
     return max(start, 0), max(start, 0, min(start + kernel[axis], size))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def pool_forward(
     kernel: Pair,
     stride: Pair,
@@ -44,7 +45,7 @@ def pool_forward(
                 y[plane, i, j], index[plane, i, j] = best, at
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def pool_backward(
     kernel: Pair,
     stride: Pair,

@@ -12,12 +12,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numba
 import numpy as np
 from numba import types
 
 from chain.errors import FormatError
 from chain.io.files import open_output
+from cudamatrix.jit import jit
 
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
 
@@ -65,7 +65,7 @@ class RecordFile:
         return FormatError(f"{self.path}: cannot be read in full; remove it and run the command again")
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _read_ranges(descriptor: int, offsets: np.ndarray, sizes: np.ndarray, address: int) -> bool:
     for i in range(len(offsets)):
         done = 0

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from chain.batches.records import RecordFile, write_records
@@ -15,6 +14,7 @@ from chain.data.data_dir import Utterance
 from chain.data.features import NetworkInput
 from chain.fst.fst_batch import FstBatch, start_at_zero
 from chain.io.fst import ARC, Fst, offsets_of
+from cudamatrix.jit import jit
 
 _LEVEL = np.dtype("<i2")
 _STATE = np.dtype([("num_arcs", "<i4"), ("final", "<f4")])
@@ -74,7 +74,7 @@ class FeatureStore(RecordFile):
         return NetworkInput(utterance, features, ivectors, period)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _scale_rows(levels: np.ndarray, rows: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None:
     """values[t, n] = scales[n] * levels[rows[t, n]]"""
     for t in range(rows.shape[0]):

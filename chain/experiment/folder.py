@@ -10,14 +10,14 @@ It uses Kaldi's file names, so one reader opens ours, a Kaldi chain folder and a
     conf/mfcc.conf, cmvn_opts, ivector/    see `chain.feat.front_end`
 """
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from chain.errors import DataError, FormatError
+from chain.experiment.record import read_settings
 from chain.feat.front_end import FrontEnd
 from chain.hmm.recover_tree import recover_tree
 from chain.hmm.transition_model import TransitionModel
@@ -28,8 +28,6 @@ from chain.lang.lang import Lang
 from chain.nnet.model import AcousticModel, read_model
 from chain.options import read_config
 
-FORMAT_VERSION = 1
-MANIFEST = "experiment.json"
 DEFAULT_SUBSAMPLING, MAX_SUBSAMPLING = 3, 16
 
 Part = Literal["model", "transitions", "tree", "phones", "den_fst", "normalization", "features", "ivector"]
@@ -165,24 +163,3 @@ def describe_model(directory: Path, front_end: FrontEnd, lang: Lang, frame_subsa
     front_end.write(directory)
     lang.phones.write(directory / "phones.txt")
     write_lines(directory / "frame_subsampling_factor", [str(frame_subsampling_factor)])
-
-
-def read_settings(directory: Path) -> dict[str, str] | None:
-    """What `write_settings` recorded; None for a folder that is not ours."""
-    path = directory / MANIFEST
-    if not path.exists():
-        return None
-    try:
-        manifest = json.loads(path.read_text(encoding="utf-8-sig"))
-        if (version := manifest["format_version"]) > FORMAT_VERSION:
-            raise FormatError(
-                f"{path}: has format {version}, and this release reads {FORMAT_VERSION}; upgrade it"
-            )
-        return dict(manifest["settings"])
-    except (ValueError, KeyError, TypeError):
-        raise FormatError(f"{path}: is damaged; restore it, or train again in a new folder") from None
-
-
-def write_settings(directory: Path, settings: Mapping[str, str]) -> None:
-    manifest = {"format_version": FORMAT_VERSION, "settings": settings}
-    write_lines(directory / MANIFEST, [json.dumps(manifest, indent=2, sort_keys=True)])

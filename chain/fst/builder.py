@@ -22,12 +22,13 @@ from numba import njit
 from chain.errors import DataError
 from chain.fst.fst_batch import start_at_zero
 from chain.io.fst import ARC, Fst
+from cudamatrix.jit import jit
 
 T = TypeVar("T")
 
 # Without Numba's runtime there is no reference counting, which took most of the time to run and to compile.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-kernel = njit(cache=True, nogil=True, **_OPTIONS)
+kernel = jit(**_OPTIONS)
 helper = njit(no_cpython_wrapper=True, **_OPTIONS)  # only kernels can call it
 
 _USUAL_CAPACITY, MAX_CAPACITY = 1 << 14, 1 << 26  # powers of two

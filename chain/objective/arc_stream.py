@@ -16,12 +16,12 @@ bank conflicts.
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from chain.io.fst import offsets_of
 from chain.objective.banks import WARP
 from chain.objective.row_blocks import RowBlocks
+from cudamatrix.jit import jit
 
 STEP_BYTES = 16 * WARP
 NONE = 0xFFFF
@@ -91,7 +91,7 @@ def _slices(matrix: RowBlocks, num_warps: int) -> np.ndarray:
     return np.array(slices)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _schedule(
     column_of: np.ndarray,
     offsets: np.ndarray,

@@ -4,10 +4,10 @@ A warp owns 32 consecutive states. Which states those are decides its conflicts 
 Their order within the 32 is then still free, and decides the conflicts of the sparse products.
 """
 
-import numba
 import numpy as np
 
 from chain.io.fst import offsets_of
+from cudamatrix.jit import jit
 
 WARP = 32
 
@@ -31,7 +31,7 @@ def lanes_by_accesses(state: np.ndarray, group: np.ndarray, num_states: int, ban
     return numbers
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _spread(states: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Keep taking a state from the least used pair of banks, and among those from the pair with most left."""
     order, used, left = states.copy(), np.zeros(2 * WARP, np.int64), np.zeros(2 * WARP, np.int64)
@@ -55,7 +55,7 @@ def _spread(states: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndar
     return order
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _balance(
     order: np.ndarray, offsets: np.ndarray, groups: np.ndarray, loads: np.ndarray, numbers: np.ndarray
 ) -> None:

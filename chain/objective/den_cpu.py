@@ -44,6 +44,7 @@ from chain.objective.lanes import (
 )
 from chain.objective.options import OUTPUT_LIMIT
 from chain.objective.row_blocks import BlockedGraph, RowBlocks, blocked_graph
+from cudamatrix.jit import jit
 from cudamatrix.kernel import ceil_div
 from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
@@ -55,7 +56,7 @@ MAX_BETA = 2.0**60  # binds only for states with no initial probability, whose b
 # A matrix: its memory, then the strides of a frame and a sequence, and pdfs.
 Flat = tuple[np.ndarray, int, int, int]
 
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+_compiled = jit(error_model="numpy")
 
 
 class CpuDenominator:

@@ -17,13 +17,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numba
 import numpy as np
 
 from chain.errors import DataError
 from chain.io.files import Name
 from chain.io.fst import Fst, offsets_of, read_fst
 from chain.objective.numerator_batch import NumeratorBatch
+from cudamatrix.jit import jit
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ def _initial_probs(fst: Fst, name: str) -> np.ndarray:
     return probs.astype(np.float32)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@jit(error_model="numpy")
 def _walk(source: np.ndarray, dest: np.ndarray, step: np.ndarray, start: int, mean: np.ndarray) -> np.ndarray:
     current, following = mean.copy(), mean.copy()
     following[start], total = 1.0, 1.0

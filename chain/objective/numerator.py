@@ -18,6 +18,7 @@ import numpy as np
 from chain.objective.batch_shape import BatchShape
 from chain.objective.numerator_batch import HEADER_WORDS, Capacity, read_record
 from cudamatrix.device import Array, Device
+from cudamatrix.jit import jit
 from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
@@ -127,7 +128,7 @@ def _log_add(best: float, total: float, term: float) -> tuple[float, float]:
     return best, (total + math.exp(term - best) if term - best > NEGLIGIBLE else total)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@jit(error_model="numpy")
 def _forward_backward(
     data: np.ndarray, num_sequences: int, sequence: int, scores: np.ndarray, occupancy: np.ndarray
 ) -> float:

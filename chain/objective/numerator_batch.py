@@ -29,6 +29,7 @@ from chain.errors import DataError
 from chain.objective.numerator_split import sequence_graphs, words_of
 from chain.supervision.supervision import Supervision
 from cudamatrix.device import Array
+from cudamatrix.jit import jit
 
 HEADER_WORDS = 6
 MAX_CELLS = 1 << 30
@@ -157,7 +158,7 @@ def read_record(data: np.ndarray, num_sequences: int, sequence: int) -> Record:
     )
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _plan_records(
     state_offsets: np.ndarray,
     offsets: np.ndarray,
@@ -182,7 +183,7 @@ def _record_words(num_states: int, num_arcs: int, length: int, num_pdfs: int) ->
     return min(num_arcs, num_pdfs) + 3 * num_states + 6 * num_arcs + 2 * length + 5
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _write_batch(
     data: np.ndarray,
     state_offsets: np.ndarray,

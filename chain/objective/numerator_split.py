@@ -13,6 +13,7 @@ from chain.errors import DataError
 from chain.fst.fst_batch import FstBatch
 from chain.io.fst import ARC
 from chain.supervision.supervision import Supervision
+from cudamatrix.jit import jit
 
 TOLERANCE = 1e-2  # between copies of a cost; OpenFst's epsilon removal rounds to 1/1024
 _MIXER = 0x2545F4914F6CDD1D
@@ -42,7 +43,7 @@ def words_of(arcs: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(arcs).view(np.int32).reshape(-1, 4)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _find_times(offsets: np.ndarray, arcs: np.ndarray, times: np.ndarray) -> bool:
     """Fill in each state's time. False unless it has exactly one, and times never fall."""
     advances, state = np.zeros(len(arcs) + 1, np.uint32), 0
@@ -60,7 +61,7 @@ def _find_times(offsets: np.ndarray, arcs: np.ndarray, times: np.ndarray) -> boo
     return not falls
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _find_joint_costs(
     offsets: np.ndarray, arcs: np.ndarray, begins: np.ndarray, ends: np.ndarray, costs: np.ndarray
 ) -> bool:
@@ -94,7 +95,7 @@ def _summary(
     return offsets[state + 1] - offsets[state], hashes, total, mixed, shares
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _copy_sequences(
     offsets: np.ndarray,
     arcs: np.ndarray,

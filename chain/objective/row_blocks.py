@@ -8,11 +8,11 @@ serves all.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from chain.io.fst import offsets_of
 from chain.objective.den_graph import FactoredGraph
+from cudamatrix.jit import jit
 
 MAX_SHARERS = 1024  # a column in more rows than this says little, and searching it would take quadratic time
 
@@ -80,7 +80,7 @@ def row_blocks(
     )
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _grouped(values: np.ndarray, keys: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """`values` in the order of their keys, given where each key's run starts."""
     grouped, cursor = values.copy(), offsets.copy()
@@ -90,7 +90,7 @@ def _grouped(values: np.ndarray, keys: np.ndarray, offsets: np.ndarray) -> np.nd
     return grouped
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _choose_blocks(
     by_row: np.ndarray,
     columns: np.ndarray,

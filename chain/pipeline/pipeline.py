@@ -20,9 +20,10 @@ from chain.data.check import CheckedData, check_data
 from chain.data.data_dir import DataDir
 from chain.data.features import with_global_stats
 from chain.errors import OptionError
-from chain.experiment.folder import DEFAULT_SUBSAMPLING, Experiment, Part, describe_model, read_settings
+from chain.experiment.folder import DEFAULT_SUBSAMPLING, Experiment, Part, describe_model
 from chain.experiment.lock import locked
 from chain.experiment.metrics import MetricsLog, SkippedRecord, StageRecord
+from chain.experiment.record import read_settings
 from chain.feat.front_end import FrontEnd
 from chain.lang.lang import Lang
 from chain.options import format_value, list_options, with_options

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from chain.data.check import CheckedData
 from chain.errors import ChainError
-from chain.experiment.folder import read_settings, write_settings
+from chain.experiment.record import read_settings, write_settings
 from chain.feat.front_end import FrontEnd
 from chain.feat.ivector import IvectorExtractor
 from chain.io.text import read_keyed, write_lines

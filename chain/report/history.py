@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chain.errors import DataError
-from chain.experiment.folder import read_settings
 from chain.experiment.metrics import METRICS, ProgressRecord, SkippedRecord, StageRecord, read_metrics
+from chain.experiment.record import read_settings
 from chain.report.decodes import Decode, read_decodes
 
 

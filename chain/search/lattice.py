@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
 from chain.search.weights import Weights
+from cudamatrix.jit import jit
 
 LINK = np.dtype(
     [
@@ -54,7 +54,7 @@ class Lattice:
         return Lattice(path, final, self.is_complete)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _best_path(links: np.ndarray, final: np.ndarray, lm_weight: float, penalty: float) -> np.ndarray:
     to_end, leaving = np.empty(len(final)), np.empty(len(final), np.int32)
     for state in range(len(final)):

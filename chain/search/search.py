@@ -17,7 +17,6 @@ follows the size of the lattice and not that of the search.
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
 from chain.errors import DataError
@@ -25,6 +24,7 @@ from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import Fst
 from chain.options import option
 from chain.search.lattice import LINK, Lattice
+from cudamatrix.jit import jit
 
 _TOKEN = np.dtype([("cost", "f8"), ("state", "i4"), ("next_in_level", "i4")])
 _STEP = np.dtype([("source", "i4"), ("target", "i4"), ("arc", "i4"), ("acoustic", "f4")])
@@ -124,7 +124,7 @@ def _epsilon_levels(fst: Fst, name: str) -> np.ndarray:
     return levels
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _advance(
     offsets: np.ndarray,
     arcs: np.ndarray,
@@ -157,7 +157,7 @@ def _advance(
     return True
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _emit(
     offsets: np.ndarray,
     arcs: np.ndarray,
@@ -196,7 +196,7 @@ def _emit(
     return limit
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _follow_epsilons(
     offsets: np.ndarray,
     arcs: np.ndarray,
@@ -233,7 +233,7 @@ def _follow_epsilons(
     return True
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _reach(
     tokens: np.ndarray, token_of_state: np.ndarray, first: int, end: int, state: int, cost: float
 ) -> int:
@@ -246,19 +246,19 @@ def _reach(
     return end
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _record(link: np.record, source: int, target: int, arc: int, acoustic: np.float32) -> None:
     link["source"], link["target"], link["arc"], link["acoustic"] = source, target, arc, acoustic
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _enlist(tokens: np.ndarray, heads: np.ndarray, levels: np.ndarray, token: int) -> None:
     level = levels[tokens[token].state]
     if level >= 0:
         tokens[token].next_in_level, heads[level] = heads[level], token
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _cutoff(
     tokens: np.ndarray, first: int, end: int, beam: float, max_active: int, min_active: int
 ) -> tuple[int, float, float]:
@@ -278,7 +278,7 @@ def _cutoff(
     return best, cutoff, cutoff - tokens[best].cost + _BEAM_MARGIN
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _select(values: np.ndarray, rank: int) -> float:
     """The value that sorting would put at `rank`, by Hoare's method; np.partition is slow to compile."""
     low, high = 0, len(values) - 1
@@ -299,7 +299,7 @@ def _select(values: np.ndarray, rank: int) -> float:
     return values[rank]
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _prune(
     arcs: np.ndarray,
     tokens: np.ndarray,

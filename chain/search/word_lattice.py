@@ -14,12 +14,12 @@ beam.
 import heapq
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from chain.io.fst import offsets_of
 from chain.io.lattice import CompactLattice
 from chain.search.lattice import Lattice
+from cudamatrix.jit import jit
 
 _QUANTUM = 1 / 1024
 _WORK_PER_LINK, _SPARE_WORK = 100, 200_000  # old states visited and transition-ids copied
@@ -64,7 +64,7 @@ def _assemble(arcs: np.ndarray, pool: np.ndarray, order: np.ndarray) -> CompactL
     )
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _determinize(
     links: np.ndarray, offsets: np.ndarray, final: np.ndarray, beam: float, max_work: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -115,7 +115,7 @@ def _determinize(
     return np.array(rows[:0] if queue else rows).reshape(-1, 7), np.array(pool), np.array(order)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _close(
     links: np.ndarray,
     offsets: np.ndarray,
@@ -160,7 +160,7 @@ def _close(
     return exits, last
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _trace(
     links: np.ndarray,
     final: np.ndarray,
@@ -191,7 +191,7 @@ def _trace(
     return _Entry(state, graph, acoustic, start, len(pool))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _divide(group: list[_Entry], pool: list[int]) -> tuple[_Entry, list[_Entry], int]:
     """What the entries have in common, what remains of each, and the hash of that."""
     best, shared = group[0], group[0].end - group[0].start
@@ -212,7 +212,7 @@ def _divide(group: list[_Entry], pool: list[int]) -> tuple[_Entry, list[_Entry],
     return _Entry(0, best.graph, best.acoustic, best.start, best.start + shared), rest, digest
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _mix(digest: int, value: int) -> int:
     mixed = np.uint64(digest ^ value) * np.uint64(0x9E3779B97F4A7C15)
     return int(np.int64(mixed ^ (mixed >> np.uint64(29))))

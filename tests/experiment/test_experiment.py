@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from chain.errors import ChainError, DataError, FormatError
-from chain.experiment.folder import Experiment, read_settings, write_settings
+from chain.experiment.folder import Experiment
 from chain.experiment.lock import locked
 from chain.experiment.metrics import MetricsLog, ProgressRecord, SkippedRecord, StageRecord, read_metrics
+from chain.experiment.record import read_settings, write_settings
 from chain.lang.lang import Lang
 from chain.lang.prepare_lang import prepare_lang
 from support.audio import write_files

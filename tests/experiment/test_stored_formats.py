@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from chain import train
-from chain.experiment.folder import FORMAT_VERSION
+from chain.experiment.record import FORMAT_VERSION
 from chain.nnet.model import read_nnet
 from chain.trainer.step import Trainer
 from support.tiny import make_tiny_corpus

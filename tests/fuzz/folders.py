@@ -12,7 +12,8 @@ from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir
 from chain.decode.graph_dir import GraphDir
 from chain.egs.egs_dir import EgsDir
-from chain.experiment.folder import Experiment, write_settings
+from chain.experiment.folder import Experiment
+from chain.experiment.record import write_settings
 from chain.feat.audio import read_audio
 from chain.feat.cmvn import apply_online_cmvn
 from chain.feat.front_end import Cmvn, FrontEnd

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from chain.experiment.folder import write_settings
 from chain.experiment.metrics import MetricsLog, ProgressRecord, SkippedRecord, StageRecord
+from chain.experiment.record import write_settings
 from chain.text.scoring import Score
 
 

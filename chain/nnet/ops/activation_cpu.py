@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 
 from chain.nnet.executor import Executor, Launch, flat
@@ -18,6 +17,7 @@ from chain.nnet.ops.activation_operands import (
     Operands,
 )
 from chain.nnet.ops.combine import ELEMENTS_PER_THREAD
+from cudamatrix.jit import jit
 from cudamatrix.kernel import ceil_div
 from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
@@ -25,7 +25,7 @@ from cudamatrix.threads import parallel_for
 Flat = tuple[np.ndarray, int]  # memory and row stride
 Masking = tuple[np.ndarray, int, np.ndarray, int]  # memory, row stride, frame map and fold
 
-_compiled = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+_compiled = jit(fastmath={"reassoc", "contract"})
 
 
 def forward(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-import numba
 import numpy as np
 
 from chain.nnet.buffers import VECTOR, View
@@ -13,6 +12,7 @@ from chain.nnet.executor import KERNELS, Executor, Launch, Op, address, flat, up
 from chain.nnet.expression import Expression
 from chain.nnet.ops.basic import BLOCK, block_record
 from cudamatrix.device import BFLOAT16, Device
+from cudamatrix.jit import jit
 from cudamatrix.kernel import ceil_div, load_kernel, vector_width
 from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
@@ -97,7 +97,7 @@ def _on_cpu(target: CuMatrix, sources: list[CuMatrix], expression: Expression) -
     return partial(parallel_for, expression.num_frames, some_frames, grain=grain)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _add_piece(
     target: np.ndarray,
     target_stride: int,
