@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-import cupy
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from cudamatrix.cache import cache_folder
 from cudamatrix.device import Array, Device, Event, Shape, describe
 from cudamatrix.errors import ShapeError
 from cudamatrix.kernel import KERNELS, RECORDING, ceil_div, load_kernel
 
+
+def _import_cupy() -> Any:
+    """CuPy makes its cache folder as it is imported, and fails if it cannot."""
+    if folder := cache_folder("CUPY_CACHE_DIR", "cupy"):
+        os.environ["CUPY_CACHE_DIR"] = str(folder)
+    else:
+        os.environ.update(CUPY_CACHE_DIR=os.sep, CUPY_CACHE_IN_MEMORY="1")
+    return importlib.import_module("cupy")
+
+
+cupy = _import_cupy()
 runtime = cupy.cuda.runtime
 
 

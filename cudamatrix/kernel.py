@@ -1,8 +1,7 @@
 """Compiling `.cu` files at run time, and launching their kernels.
 
 Headers are pasted into the source and defines are put ahead of it, so that the text alone keys CuPy's disk
-cache (`~/.cupy/kernel_cache`, or `CUPY_CACHE_DIR`). NVRTC compiles for the card in hand and flushes
-subnormal floats to zero.
+cache. NVRTC compiles for the card in hand and flushes subnormal floats to zero.
 """
 
 from __future__ import annotations
