@@ -15,7 +15,7 @@ import numpy as np
 
 from cudamatrix.device import BFLOAT16, Array, as_array, common_device, describe
 from cudamatrix.errors import ShapeError
-from cudamatrix.threads import parallel_for
+from cudamatrix.threads import one_blas_thread, parallel_for
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _INPUT_AND_OUTPUT_TYPES = {(_FLOAT32,) * 2, (_FLOAT64,) * 2, (BFLOAT16,) * 2, (BFLOAT16, _FLOAT32)}
@@ -77,7 +77,8 @@ def gemm(
         with device.selected():
             cublas.gemm(out, left, right, batch, alpha, beta, tf32)
     elif a.dtype == _FLOAT32 and c.flags.writeable and (sgemm := _find_sgemm()):
-        _cblas_gemm(sgemm, out, left, right, batch, alpha, beta)
+        with one_blas_thread:
+            _cblas_gemm(sgemm, out, left, right, batch, alpha, beta)
     else:
         _numpy_gemm(c, a.mT if transpose_a else a, b.mT if transpose_b else b, alpha, beta)
 
@@ -98,17 +99,13 @@ def _operand(array: Array, transpose: bool) -> Operand:
 
 @functools.cache
 def _find_sgemm() -> Callable[..., None] | None:
-    """The sgemm that NumPy links to. Its library is set to one thread for good: our pool divides the work."""
-
-    from threadpoolctl import threadpool_limits
-
+    """The sgemm that NumPy links to."""
     library = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
     for symbol, integer in _SGEMM_SYMBOLS.items():
         if sgemm := getattr(library, symbol, None):
             matrix, scalar = (ctypes.c_void_p, integer), ctypes.c_float
             sgemm.argtypes = (*[ctypes.c_int] * 3, *[integer] * 3, scalar, *matrix, *matrix, scalar, *matrix)
             sgemm.restype = None
-            threadpool_limits(1, "blas")
             return sgemm
     return None
 

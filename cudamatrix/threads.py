@@ -10,7 +10,9 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from contextlib import ContextDecorator
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +65,44 @@ def for_each_chunk(n: int, item_size: int, function: Callable[[slice], object]) 
     parallel_for(-(-n // step), some_chunks)
 
 
+class _OneBlasThread(ContextDecorator):
+    """A context, or decorator, in which NumPy's BLAS has one thread, so that results do not depend on their
+    number. The setting is the whole process's: it is put back when the last thread leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._depth = threading.Lock(), 0
+        self._before: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._depth == 0:
+                self._before = [(blas, n) for blas in _blas_libraries() if (n := blas.num_threads) != 1]
+                for blas, _ in self._before:
+                    blas.set_num_threads(1)
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if self._depth == 0:
+                for blas, count in self._before:
+                    blas.set_num_threads(count)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
+one_blas_thread = _OneBlasThread()
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
 class _Pool:
     def __init__(self, workers: int) -> None:
         self.in_use = threading.Lock()
@@ -108,3 +148,4 @@ def _pool() -> _Pool:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits no threads
+    os.register_at_fork(after_in_child=one_blas_thread.after_fork)

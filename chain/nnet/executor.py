@@ -11,6 +11,7 @@ import numpy as np
 from chain.nnet.buffers import Arena, Buffer, View
 from cudamatrix.device import Array, Device
 from cudamatrix.matrix import CuMatrix
+from cudamatrix.threads import one_blas_thread
 
 KERNELS = Path(__file__).parent / "kernels"
 NUM_SIDE_STREAMS = 4
@@ -73,7 +74,7 @@ class Executor:
             for stream in streams:
                 device.join(stream)
 
-        return run
+        return run if device.is_gpu else one_blas_thread(run)
 
     def _memory(self, buffer: Buffer) -> Array:
         if buffer not in self._arrays:

@@ -1,8 +1,11 @@
 import threading
 
+import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController
 
 from cudamatrix import threads
+from cudamatrix.blas import gemm
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +42,14 @@ def test_an_error_in_a_worker_reaches_the_caller():
     ranges = []
     threads.parallel_for(3, lambda *part: ranges.append(part))
     assert len(ranges) == 3
+
+
+def test_blas_has_one_thread_only_while_we_use_it():
+    blas = ThreadpoolController().select(user_api="blas")
+    with blas.limit(limits=2):
+        before = [library["num_threads"] for library in blas.info()]
+        with threads.one_blas_thread:
+            gemm(*np.ones((3, 4, 4), np.float32))
+            assert 1 in [library["num_threads"] for library in blas.info()]
+        gemm(*np.ones((3, 4, 4), np.float32))
+        assert [library["num_threads"] for library in blas.info()] == before

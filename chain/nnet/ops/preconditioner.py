@@ -15,6 +15,7 @@ from chain.nnet.executor import KERNELS, Executor, Launch, Op, in_turn, upload_r
 from chain.nnet.ops.basic import BLOCK, block_record
 from cudamatrix.device import Array, Device
 from cudamatrix.kernel import Kernel, ceil_div, load_kernel
+from cudamatrix.threads import one_blas_thread
 
 # Neither d nor rho falls below EPSILON, or below DELTA times the largest eigenvalue.
 EPSILON, DELTA = 1e-10, 5e-4
@@ -155,6 +156,7 @@ def _find_scale(side: Side) -> None:
     side.summary[GAMMA] = (total / max(total - removed, total * least_kept**2)) ** 0.5 if total > 0 else 1
 
 
+@one_blas_thread
 def _refresh(side: Side, due: np.ndarray) -> None:
     rows, energy = side.summary[ROWS], side.summary[ENERGY]
     if not (due[side.index] and np.isfinite(energy)):
