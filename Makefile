@@ -5,7 +5,9 @@ BIN := $(CURDIR)/$(VENV)/bin
 
 # The newest CUDA that the driver runs: 12, 13, or nothing without a GPU.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-CUDA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
+# CUDA 13 cannot compile for cards older than compute capability 7.5.
+OLD_CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | awk '$$1 < 7.5')
+CUDA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER))$(OLD_CARDS),cuda12,cuda13))
 
 export PATH := $(BIN):$(PATH)
 

@@ -15,6 +15,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from cudamatrix.device import Device
 from cudamatrix.errors import DeviceError
@@ -24,24 +25,36 @@ logger = logging.getLogger(__name__)
 _WAIT_SECONDS = 5
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # cudaError_t
 _OUT_OF_MEMORY, _DEVICE_UNAVAILABLE = 2, 46
+_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
+_OLDEST, _OLDEST_FOR_CUDA_13 = (7, 0), (7, 5)  # Volta and Turing
 
 
 class NoDriverError(DeviceError):
     """The machine has no GPU to offer, so running on the CPU deserves no warning."""
 
 
-@functools.cache
 def choose_gpu(index: int | None, *, wait: bool) -> Device:
     """Open GPU `index` (modulo their number) or the freest, and make it current. Raises `DeviceError`."""
-    count = _count_gpus()
+    chosen = _first_that_opens(index, wait)
     from cudamatrix.gpu import open_gpu, runtime
+
+    runtime.setDevice(chosen)
+    return open_gpu(chosen)
+
+
+@functools.cache
+def _first_that_opens(index: int | None, wait: bool) -> int:
+    """A process keeps its choice, and so its seat."""
+    count = _count_gpus()
+    from cudamatrix.gpu import runtime
 
     for attempt in itertools.count():
         for candidate in [index % count] if index is not None else _by_preference(count):
             try:
                 runtime.setDevice(candidate)
                 runtime.free(0)  # creates the context
-                return open_gpu(candidate)
+                _check_card(runtime.getDeviceProperties(candidate), runtime.runtimeGetVersion())
+                return candidate
             except runtime.CUDARuntimeError as error:
                 if error.status not in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE):
                     raise DeviceError(f"GPU {candidate} cannot be opened ({error})") from None
@@ -53,9 +66,19 @@ def choose_gpu(index: int | None, *, wait: bool) -> Device:
     raise DeviceError("every GPU is full or held by another process; --use-gpu=wait waits for one")
 
 
+def _check_card(properties: dict[str, Any], cuda_version: int) -> None:
+    name, capability = properties["name"].decode(), (properties["major"], properties["minor"])
+    if capability < _OLDEST:
+        raise DeviceError(f"the {name} is too old; use a Volta or newer card, or --use-gpu=no")
+    if capability < _OLDEST_FOR_CUDA_13 and cuda_version >= 13000:
+        raise DeviceError(
+            f"CUDA 13 cannot compile for the {name}; uninstall cupy-cuda13x and use the [cuda12] extra"
+        )
+
+
 def _count_gpus() -> int:
-    driver = _driver_version()
-    extra = "cuda13" if driver >= 13000 else "cuda12"
+    driver, capabilities = _driver()
+    extra = "cuda13" if driver >= 13000 and all(c >= _OLDEST_FOR_CUDA_13 for c in capabilities) else "cuda12"
     try:
         from cudamatrix.gpu import runtime
     except ImportError as error:
@@ -74,15 +97,24 @@ def _count_gpus() -> int:
         raise DeviceError(f"CUDA cannot start ({error}); check nvidia-smi") from None
 
 
-def _driver_version() -> int:
-    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor. Quicker than importing CuPy."""
+def _driver() -> tuple[int, list[tuple[int, int]]]:
+    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor, and each card's compute
+    capability. Needs no CuPy.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise NoDriverError("no NVIDIA driver was found; install one, or use --use-gpu=no") from None
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value
+
+    def ask(function: Any, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        function(ctypes.byref(answer), *arguments)
+        return answer.value
+
+    driver.cuInit(0)
+    cards = [ask(driver.cuDeviceGet, index) for index in range(ask(driver.cuDeviceGetCount))]
+    attribute = functools.partial(ask, driver.cuDeviceGetAttribute)
+    return ask(driver.cuDriverGetVersion), [(attribute(_MAJOR, c), attribute(_MINOR, c)) for c in cards]
 
 
 def _by_preference(count: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Choosing a device, against a mock of the CUDA runtime."""
 
+import functools
 import logging
 import sys
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ class Runtime:
 
     def __init__(self):
         self.failures, self.count_status = [], 0
+        self.current, self.capability, self.version = None, (9, 0), 12090
 
     def getDeviceCount(self):
         if self.count_status:
@@ -33,7 +35,13 @@ class Runtime:
         return f"card{index}"
 
     def setDevice(self, index):
-        pass
+        self.current = index
+
+    def getDeviceProperties(self, index):
+        return {"name": b"Card", "major": self.capability[0], "minor": self.capability[1]}
+
+    def runtimeGetVersion(self):
+        return self.version
 
     def free(self, pointer):
         if self.failures:
@@ -46,8 +54,8 @@ def runtime(monkeypatch, tmp_path):
     monkeypatch.setitem(
         sys.modules, "cudamatrix.gpu", SimpleNamespace(runtime=mock, open_gpu="GPU {}".format)
     )
-    monkeypatch.setattr(gpu_choice, "choose_gpu", gpu_choice.choose_gpu.__wrapped__)
-    monkeypatch.setattr(gpu_choice, "_driver_version", lambda: 12040)
+    monkeypatch.setattr(gpu_choice, "_first_that_opens", gpu_choice._first_that_opens.__wrapped__)
+    monkeypatch.setattr(gpu_choice, "_driver", lambda: (12040, [mock.capability]))
     monkeypatch.setattr(gpu_choice, "_free_bytes", {"card0": 70, "card1": 80}.get)
     monkeypatch.setattr(gpu_choice, "_WAIT_SECONDS", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -93,8 +101,31 @@ def test_an_unusable_gpu_is_an_error_unless_optional(runtime, caplog, status, me
     assert (message in caplog.text) == warns
 
 
-def test_missing_cupy_names_the_extra_for_the_driver(runtime, monkeypatch):
+@pytest.mark.parametrize(
+    "driver, cards, extra",
+    [(12040, [(9, 0)], "cuda12"), (13000, [(9, 0), (7, 5)], "cuda13"), (13000, [(9, 0), (7, 0)], "cuda12")],
+)
+def test_missing_cupy_names_the_extra_for_driver_and_cards(runtime, monkeypatch, driver, cards, extra):
+    monkeypatch.setattr(gpu_choice, "_driver", lambda: (driver, cards))
     monkeypatch.delitem(sys.modules, "cudamatrix.gpu")
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(DeviceError, match=r"CuPy is not installed.*\[cuda12\]"):
+    with pytest.raises(DeviceError, match=rf"CuPy is not installed.*\[{extra}\]"):
         select_device("yes")
+
+
+def test_a_card_that_cannot_be_compiled_for_is_refused(runtime):
+    runtime.capability = (7, 0)
+    assert select_device("yes", index=0) == "GPU 0"
+    runtime.version = 13000
+    with pytest.raises(DeviceError, match=r"\[cuda12\]"):
+        select_device("yes")
+    runtime.capability, runtime.version = (6, 1), 12090
+    with pytest.raises(DeviceError, match="Volta or newer"):
+        select_device("yes")
+
+
+def test_a_repeated_choice_makes_its_card_current_again(runtime, monkeypatch):
+    monkeypatch.setattr(gpu_choice, "_first_that_opens", functools.cache(gpu_choice._first_that_opens))
+    for index, current in (0, 0), (1, 1), (0, 0), (None, 1), (0, 0), (None, 1):
+        assert select_device("yes", index=index) == f"GPU {current}"
+        assert runtime.current == current

@@ -172,6 +172,10 @@ const char* emulator_launch(const Entry* entry, const uint3* grid_and_block, voi
   return failure;
 }
 
+int cuInit(int) { return 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* card, int index) { return *card = index, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 
 // cuBLAS. A handle holds its stream and workspace; products go to `emulator_gemm`, which Python sets.

@@ -26,6 +26,7 @@ runtime = SimpleNamespace(
     getDevice=lambda: 0,
     getDeviceCount=lambda: 1,
     getDeviceProperties=lambda index: {"name": b"Emulator", "major": 9, "minor": 0},
+    runtimeGetVersion=lambda: 13000,
     setDevice=lambda index: None,
     streamCaptureModeRelaxed=2,
 )
