@@ -28,11 +28,24 @@ NO_SPEAKER = Kind(
 
 
 @dataclass(frozen=True, slots=True)
-class Utterance:
-    """`audio` and `features` are Kaldi's extended file names. `end` is None for the end of the recording.
+class Perturbation:
+    """How a copy differs from its original. Its key is `prefix` and then the original's.
 
-    A perturbed copy has a `speed` and a `volume`, and a key that is `prefix` and then the original's.
+    A noisy or telephone copy has the frames and the timing of the clean one whose prefix is `clean_prefix`.
     """
+
+    prefix: str = ""
+    clean_prefix: str = ""
+    speed: float = 1.0
+    volume: float = 1.0
+    is_noisy: bool = False
+    is_telephone: bool = False
+    noise_dir: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """`audio` and `features` are Kaldi's extended file names. `end` is None for the end of the recording."""
 
     key: str
     speaker: str
@@ -42,13 +55,26 @@ class Utterance:
     recording: str | None = None
     start: float = 0.0
     end: float | None = None
-    speed: float = 1.0
-    volume: float = 1.0
-    prefix: str = ""
+    perturbation: Perturbation = Perturbation()
 
     @property
     def source_key(self) -> str:
-        return self.key.removeprefix(self.prefix)
+        """That of the utterance in the data folder."""
+        return self.key.removeprefix(self.perturbation.prefix)
+
+    @property
+    def clean_key(self) -> str:
+        """That of the copy whose alignment fits this one: its own, unless it is corrupted."""
+        return self.perturbation.clean_prefix + self.source_key
+
+    @property
+    def is_original(self) -> bool:
+        """Whether it differs from the recording in volume at most."""
+        return not self.perturbation.prefix
+
+    @property
+    def speed(self) -> float:
+        return self.perturbation.speed
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from chain.data.augment import keyed_generator
+from chain.data.corruption import Sounds, corrupt, read_noises, telephone
 from chain.data.data_dir import DataDir, Utterance
 from chain.errors import DataError
 from chain.feat.audio import Audio, read_audio, resample
@@ -58,15 +59,32 @@ def map_features(
 ) -> Iterator[T]:
     """Call `function`, on all cores, with each utterance of checked data and its raw features."""
 
+    sounds = Sounds() if mfcc is None else _sounds(data, mfcc.sample_frequency, seed)
+
     def process(group: list[Utterance]) -> list[T]:
         if data.has_features:
             return [function(u, read_features(u)) for u in group]
         assert mfcc is not None and group[0].audio is not None
         audio = read_audio(group[0].audio)
-        return [function(u, features_from_audio(u, audio, mfcc, seed)) for u in group]
+        return [function(u, features_from_audio(u, audio, mfcc, seed, sounds)) for u in group]
 
     threadpool_limits(1, "blas")  # our threads divide the work, and results do not depend on their number
     return map_sources(process, data)
+
+
+def _sounds(data: DataDir, rate: float, seed: int) -> Sounds:
+    if not (noisy := [u for u in data.utterances if u.perturbation.is_noisy]):
+        return Sounds()
+
+    def voice(group: list[Utterance]) -> list[np.ndarray]:
+        audio = read_audio(f"{group[0].audio}")
+        return [resample(audio.segment(u.start, u.end)[: 15 * audio.rate], audio.rate, rate) for u in group]
+
+    chosen = keyed_generator(seed, "babble", "").permutation(len(noisy))[:100]
+    voices = map_sources(voice, data.subset(noisy[number].key for number in chosen))
+    folder = noisy[0].perturbation.noise_dir
+    noises = read_noises(folder, rate, keyed_generator(seed, "noises", "")) if folder else ()
+    return Sounds(tuple(voices), noises)
 
 
 def read_features(utterance: Utterance) -> np.ndarray:
@@ -75,12 +93,17 @@ def read_features(utterance: Utterance) -> np.ndarray:
         return loader.load(utterance.features)
 
 
-def features_from_audio(utterance: Utterance, audio: Audio, mfcc: MfccOptions, seed: int) -> np.ndarray:
+def features_from_audio(
+    utterance: Utterance, audio: Audio, mfcc: MfccOptions, seed: int, sounds: Sounds | None = None
+) -> np.ndarray:
     """Speed s plays the samples s times as fast, which changes tempo and pitch alike."""
-    samples = audio.segment(utterance.start, utterance.end)
-    samples = resample(samples, audio.rate * utterance.speed, mfcc.sample_frequency)
-    rng = keyed_generator(seed, "dither", utterance.key)
-    return compute_mfcc(samples * np.float32(utterance.volume), mfcc, rng)
+    change, key, rate = utterance.perturbation, utterance.key, mfcc.sample_frequency
+    samples = resample(audio.segment(utterance.start, utterance.end), audio.rate * change.speed, rate)
+    if change.is_noisy:
+        samples = corrupt(samples, rate, sounds or Sounds(), keyed_generator(seed, "noise", key))
+    if change.is_telephone:
+        samples = telephone(samples, rate, keyed_generator(seed, "telephone", key))
+    return compute_mfcc(samples * np.float32(change.volume), mfcc, keyed_generator(seed, "dither", key))
 
 
 def network_input(

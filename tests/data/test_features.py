@@ -85,7 +85,9 @@ def test_perturbation_changes_length_pitch_and_level(tmp_path):
     assert distance[0] < distance[1] / 2
     louder = perturb(data, speeds=[1.0], seed=3)
     change = features_of(louder)["a"][:, 0] - original[:, 0]
-    assert change.mean() == pytest.approx(np.sqrt(40) * 2 * np.log(louder.utterances[0].volume), abs=0.05)
+    assert change.mean() == pytest.approx(
+        np.sqrt(40) * 2 * np.log(louder.utterances[0].perturbation.volume), abs=0.05
+    )
     with pytest.raises(DataError, match="perturbed already"):
         perturb(perturb(data))
 
