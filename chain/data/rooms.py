@@ -38,7 +38,7 @@ def random_room(rate: float, rng: np.random.Generator) -> np.ndarray:
     echoes[:LEAD], echoes[LEAD : LEAD + len(early)] = 0, early
 
     time = np.maximum(np.arange(length, dtype=np.float32) - LEAD, 0) / np.float32(rate)
-    times = np.float32(seconds * np.array([rng.uniform(0.8, 1.3), 1, rng.uniform(0.4, 0.9)]))
+    times = (seconds * np.array([rng.uniform(0.8, 1.3), 1, rng.uniform(0.4, 0.9)])).astype(np.float32)
     bands = np.fft.rfft(echoes * np.exp(-6.9 * time / times[:, None]))
     hertz = np.fft.rfftfreq(length, 1 / rate)
     spectrum = np.exp(-2j * np.pi * LEAD / rate * hertz)
