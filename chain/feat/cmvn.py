@@ -69,11 +69,25 @@ def apply_cmvn(features: np.ndarray, stats: np.ndarray, opts: CmvnOptions) -> np
     return normalised.astype(np.float32)
 
 
+class OnlineCmvn:
+    """Online normalisation of a stream, which may come in pieces of any size."""
+
+    def __init__(self, global_stats: np.ndarray, opts: OnlineCmvnOptions) -> None:
+        self._opts, self._global_frame = opts, global_stats / global_stats[0, -1]
+        self._sums = np.zeros((1, *global_stats.shape))  # running totals: the newest, and a window before it
+
+    def accept(self, features: np.ndarray) -> np.ndarray:
+        window, known = self._opts.cmn_window, len(self._sums)
+        sums = np.concatenate([self._sums, np.zeros((len(features), *self._global_frame.shape))])
+        new = sums[known:]
+        new[:, 0, :-1], new[:, 1, :-1], new[:, 0, -1] = features, np.square(features, dtype=np.float64), 1
+        np.cumsum(sums[known - 1 :], axis=0, out=sums[known - 1 :])
+        self._sums = sums[-window:]
+        stats = new - sums.take(np.arange(known, len(sums)) - window, axis=0, mode="clip")
+        borrowed = np.minimum(window - stats[:, 0, -1], self._opts.global_frames)
+        stats += borrowed[:, None, None] * self._global_frame
+        return apply_cmvn(features, stats, self._opts)
+
+
 def apply_online_cmvn(features: np.ndarray, global_stats: np.ndarray, opts: OnlineCmvnOptions) -> np.ndarray:
-    stats = np.zeros((len(features), *global_stats.shape))
-    stats[:, 0, :-1], stats[:, 1, :-1], stats[:, 0, -1] = features, np.square(features, dtype=np.float64), 1
-    np.cumsum(stats, axis=0, out=stats)
-    stats[opts.cmn_window :] -= stats[: -opts.cmn_window]
-    borrowed = np.minimum(opts.cmn_window - stats[:, 0, -1], opts.global_frames)
-    stats += borrowed[:, None, None] * (global_stats / global_stats[0, -1])
-    return apply_cmvn(features, stats, opts)
+    return OnlineCmvn(global_stats, opts).accept(features)
