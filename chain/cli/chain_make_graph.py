@@ -18,4 +18,4 @@ def main(lang_dir: Path, arpa_or_g_fst: Path, exp_dir: Path, graph_dir: Path, *,
     lang = Lang.read(lang_dir)
     experiment = Experiment.open(exp_dir, needs=("tree", "transitions"))
     experiment.check_phones(lang)
-    make_graph(lang, arpa_or_g_fst, experiment.tree, experiment.transition_model, graph_dir, opts)
+    make_graph(lang, arpa_or_g_fst, experiment.tree, experiment.transition_model, graph_dir, opts, exp_dir)

@@ -5,6 +5,7 @@
 G is the grammar, L the lexicon, C adds phonetic context and H maps transition-ids to phones in context.
 """
 
+import copy
 import logging
 import shutil
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from chain.io.folders import check_output_folder, updated_directory
 from chain.io.fst import Fst, write_fst
 from chain.io.text import write_lines
 from chain.lang.lang import Lang
+from chain.lang.lexicon_fst import Silence, make_disambiguated_fst
+from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
 from chain.lm.grammar import read_grammar
 from chain.options import option
 
@@ -41,12 +44,26 @@ class GraphOptions:
     remove_oov: bool = option(
         False, "Leave the unknown word out of the graph, so that it is never recognised"
     )
+    pron_probs: bool = option(
+        True, "Use the pronunciation and silence probabilities that training has learnt"
+    )
 
 
 def make_graph(
-    lang: Lang, grammar_path: Path, tree: Tree, model: TransitionModel, directory: Path, opts: GraphOptions
+    lang: Lang,
+    grammar_path: Path,
+    tree: Tree,
+    model: TransitionModel,
+    directory: Path,
+    opts: GraphOptions,
+    experiment: Path | None = None,
 ) -> None:
-    """Write a graph folder: HCLG.fst, and the files of `lang` that decoding and scoring need."""
+    """Write a graph folder: HCLG.fst, and the files of `lang` that decoding and scoring need.
+
+    `experiment` is the model's folder, which may have learnt pronunciation and silence probabilities.
+    """
+    learnt = experiment / PRONUNCIATIONS if experiment and opts.pron_probs else None
+    lexicon = decoding_lexicon(lang, learnt if learnt and learnt.exists() else None)
     is_lang = directory.resolve() == lang.directory.resolve()
     if not is_lang:
         check_output_folder(directory, "graph")
@@ -56,7 +73,7 @@ def make_graph(
             grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
         _report_missing_words(grammar, lang)
         try:
-            graph = make_hclg(lang, grammar, tree, model)
+            graph = make_hclg(lang, grammar, tree, model, lexicon)
         except DataError as error:
             raise DataError(f"{grammar_path} with {lang.directory}: {error}") from None
         write_fst(folder / "HCLG.fst", graph, "const")
@@ -71,15 +88,26 @@ def make_graph(
     logger.info("Wrote %s: %d states, %d arcs", directory / "HCLG.fst", graph.num_states, graph.num_arcs)
 
 
-def make_hclg(lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel) -> Fst:
+def decoding_lexicon(lang: Lang, learnt: Path | None = None) -> tuple[Fst, list[int]]:
+    """L with disambiguation symbols, and those symbols. A lexicon's own silence figures are kept."""
+    if learnt is None or not lang.is_plain:
+        return lang.lexicon_fst(disambig=True), lang.disambig_phones
+    silence = Silence(lang.phones.symbol(lang.optional_silence), lang.silence_probability)
+    phones = copy.deepcopy(lang.phones)
+    fst = make_disambiguated_fst(*with_probabilities(lang.entries(), silence, learnt), phones, lang.words)
+    return fst, [phone for name, phone in phones.items() if name.startswith("#")]
+
+
+def make_hclg(
+    lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel, lexicon: tuple[Fst, list[int]] | None = None
+) -> Fst:
     """Transition-ids to words."""
-    graph = _logged("L o G", fst_ops.compose(lang.lexicon_fst(disambig=True), _deterministic(grammar, lang)))
+    graph, disambig = lexicon or decoding_lexicon(lang)
+    graph = _logged("L o G", fst_ops.compose(graph, _deterministic(grammar, lang)))
     if graph.num_states == 0:
         raise DataError("the grammar accepts no sentence that the lexicon can pronounce")
     graph = _logged("LG", fst_ops.push_special(fst_ops.minimize_encoded(fst_ops.determinize(graph))))
-    graph, labels = fst_ops.compose_context(
-        graph, tree.context_width, tree.central_position, lang.disambig_phones
-    )
+    graph, labels = fst_ops.compose_context(graph, tree.context_width, tree.central_position, disambig)
     graph = _logged("H o CLG", fst_ops.compose(h_transducer(labels, tree, model), graph))
     graph = fst_ops.remove_local_epsilons(erase_disambig(fst_ops.determinize(graph), model))
     return add_self_loops(fst_ops.minimize_encoded(graph), model)

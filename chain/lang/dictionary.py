@@ -2,13 +2,14 @@
 
 import logging
 import re
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from chain.errors import DataError, FormatError
-from chain.io.text import read_lines
-from chain.lang.lexicon import Entry, read_lexicon
+from chain.io.text import read_keyed, read_lines
+from chain.lang.lexicon import Entry, Pauses, read_lexicon
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +19,32 @@ _UNKNOWN_WORDS = ("<unk>", "<UNK>", "[unk]", "<SPOKEN_NOISE>")
 _SILENCES = ("SIL", "sil")
 _SPOKEN_NOISES = ("SPN", "spn", "GBG")
 _NON_SPEECH = {*_SILENCES, *_SPOKEN_NOISES, "NSN", "nsn"}
+# Stress and tone, as in AH0, ma3, a_1, a_T2 or a_" and in IPA's and X-SAMPA's marks.
+_MARKED = re.compile(
+    '(?P<stress>[\u02c8\u02cc"%]?)(?P<root>[^0-9]+?|[0-9]:?)'
+    '(?P<tone>(?<![0-9])_?T?[0-9]{1,3}|_["%]|[\u02e5-\u02e9\u00b9\u00b2\u00b3\u2074\u2075]*)'
+)
+_MAX_VARIANTS = 10  # of one root; phones that are merely numbered have more
 
 Groups = list[list[str]]
 
 
 @dataclass(frozen=True)
 class Dictionary:
-    """Phones have no word positions here. The phones of one group share the root of a tree."""
+    """Phones have no word positions here. The phones of a group in `roots` share the root of a tree.
+
+    `silence_probability` and `sentence` are None unless words have silence probabilities; see `Silence`.
+    """
 
     entries: list[Entry]
-    silence: Groups
-    nonsilence: Groups
+    silence: list[str]
+    nonsilence: list[str]
+    roots: Groups
     optional_silence: str
     extra_questions: Groups
     oov: str
+    silence_probability: float | None
+    sentence: Pauses | None
 
 
 def read_dictionary(
@@ -41,13 +54,20 @@ def read_dictionary(
 
     With `model_phones`, the symbols of an existing model's phones.txt, the dictionary has those phones.
     """
-    entries = read_lexicon(_lexicon_file(source))
-    used = {phone for entry in entries for phone in entry.phones}
+    return make_dictionary(read_lexicon(_lexicon_file(source)), source, oov, model_phones)
+
+
+def make_dictionary(
+    entries: list[Entry], source: Path, oov: str | None = None, model_phones: list[str] | None = None
+) -> Dictionary:
+    """As `read_dictionary`, for the sorted entries of `source`."""
+    used = set[str]().union(*(entry.phones for entry in entries))
     silence, nonsilence, optional, questions = (
         _read_groups(source / f"{name}.txt")
         for name in ("silence_phones", "nonsilence_phones", "optional_silence", "extra_questions")
     )
     listed = _listed_phones(source, silence + nonsilence)
+    has_roots = bool(nonsilence)
     if nonsilence:
         _require(used, listed, f"{source}: the lexicon uses phones that the phone lists lack", "list them")
     inventory = sorted(used | listed)
@@ -86,16 +106,56 @@ def read_dictionary(
         phone = silence_phone(_SPOKEN_NOISES)
         logger.info("Added the unknown word %s, pronounced %s", oov, phone)
         entries = sorted([*entries, Entry(oov, (phone,))])
-    return Dictionary(entries, silence, nonsilence, optional_silence, questions, oov)
+    silent, spoken = ([phone for group in groups for phone in group] for groups in (silence, nonsilence))
+    if not has_roots:
+        nonsilence, by_mark = _group_variants(spoken)
+        questions += [silent, *by_mark] if by_mark else []
+    pauses = _sentence_pauses(entries, source / "silprob.txt")
+    return Dictionary(
+        entries, silent, spoken, silence + nonsilence, optional_silence, questions, oov, *pauses
+    )
+
+
+def _group_variants(phones: list[str]) -> tuple[Groups, Groups]:
+    """The phones grouped by what is left without stress and tone, and by those marks.
+
+    A 6 without other digits is no tone: it ends SAMPA's German diphthongs.
+    """
+    roots: dict[str, list[str]] = {}
+    marks: dict[str, list[str]] = {}
+    for phone in phones:
+        match = _MARKED.fullmatch(phone)
+        roots.setdefault(match["root"] if match else phone, []).append(phone)
+        marks.setdefault(match["stress"] + match["tone"] if match else "", []).append(phone)
+    if not 1 < max(map(len, roots.values()), default=0) <= _MAX_VARIANTS or set(marks) == {"", "6"}:
+        return [[phone] for phone in phones], []
+    return list(roots.values()), [marks[mark] for mark in sorted(marks)]
+
+
+def _sentence_pauses(entries: list[Entry], path: Path) -> tuple[float | None, Pauses | None]:
+    """The overall probability of silence and the figures of a sentence, from silprob.txt if there is one."""
+    if not (given := [entry.pauses[0] for entry in entries if entry.pauses]):
+        return None, None
+    if not path.is_file():
+        return statistics.median(given), Pauses(0.5)
+    values = read_keyed(path)
+    try:
+        overall, *sentence = (float(values[key]) for key in ("overall", "<s>", "</s>_s", "</s>_n"))
+    except (KeyError, ValueError):
+        overall, sentence = -1.0, []
+    if not (0 <= overall <= 1 and all(0 <= value < 1e6 for value in sentence) and sentence[0] <= 1):
+        raise FormatError(
+            f"{path}: expected the lines '<s> 0.9', '</s>_s 2.5', '</s>_n 0.1' and 'overall 0.2'"
+        )
+    return Pauses(overall).bounded()[0], Pauses(*sentence).bounded()
 
 
 def _lexicon_file(source: Path) -> Path:
     if not source.is_dir():
         return source
-    for name in ("lexiconp_silprob.txt", "nonterminals.txt"):
-        if (source / name).exists():
-            logger.warning("%s is not used", source / name)
-    for name in ("lexiconp.txt", "lexicon.txt"):
+    if (source / "nonterminals.txt").exists():
+        logger.warning("%s is not used", source / "nonterminals.txt")
+    for name in ("lexiconp_silprob.txt", "lexiconp.txt", "lexicon.txt"):
         if (source / name).exists():
             return source / name
     raise DataError(

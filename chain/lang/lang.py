@@ -14,6 +14,7 @@ import numpy as np
 from chain.errors import DataError, FormatError
 from chain.io.fst import Fst, read_fst
 from chain.io.text import SymbolTable, read_lines
+from chain.lang.lexicon import Entry
 from chain.lang.topology import MAX_PHONE
 
 
@@ -109,14 +110,43 @@ class Lang:
 
     @cached_property
     def silence_probability(self) -> float:
-        """The probability of optional silence, read from the start of the lexicon transducer."""
+        """The probability of optional silence, read from the lexicon transducer.
+
+        Where each word has its own, this is their median: words that were never heard have the overall one.
+        """
         fst = self._lexicon
+        if self.has_pauses:
+            ends = fst.arcs[fst.offsets[fst.start + 1] :]
+            ends = ends[(ends["nextstate"] == self._after_silence) & (ends["olabel"] == 0)]
+            return round(float(np.exp(-np.median(ends["weight"]))), 6)
         arcs = _arcs_from(fst, fst.start)
         if arcs["olabel"].any():
             return 0.0
         to_words = [_arcs_from(fst, state)["olabel"].any() for state in arcs["nextstate"]]
         without_silence = arcs["weight"][(arcs["ilabel"] == 0) & to_words]
         return 1 - float(np.exp(-without_silence).sum())
+
+    @cached_property
+    def has_pauses(self) -> bool:
+        """Whether each word has silence probabilities of its own."""
+        return self._after_silence is not None
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether `entries` and one silence probability are all that the lexicon transducer holds.
+
+        Kaldi's can also hold a phone LM for the unknown word.
+        """
+        return not self.has_pauses and np.count_nonzero(np.diff(self._lexicon.offsets) > 2) <= 1
+
+    def entries(self) -> list[Entry]:
+        """The pronunciations by name, with their word positions."""
+        names = {phone: name for name, phone in self.phones.items()}
+        return [
+            Entry(self.words.symbol(word), tuple(map(names.__getitem__, phones)), math.exp(-cost))
+            for word, variants in self.pronunciations.items()
+            for phones, cost in variants
+        ]
 
     def word_ids(self, words: Iterable[str]) -> np.ndarray:
         """int32 [n]. A word with no pronunciation becomes the unknown word."""
@@ -145,13 +175,21 @@ class Lang:
         return self.lexicon_fst()
 
     @cached_property
-    def _word_arcs(self) -> dict[int, list[int]]:
-        """By word, its arcs in the lexicon transducer."""
+    def _after_silence(self) -> int | None:
+        """The state where words start after silence, if they have one apart from that after a word."""
+        fst = self._lexicon
+        arcs = _arcs_from(fst, fst.start)
+        states = arcs["nextstate"][arcs["ilabel"] == self.optional_silence].tolist()
+        loops = [state for state in arcs["nextstate"] if _arcs_from(fst, state)["olabel"].any()]
+        return states[0] if states and len(set(loops)) == 2 and not arcs["olabel"].any() else None
+
+    @cached_property
+    def _word_arcs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The words of the lexicon transducer's arcs, sorted, and the numbers of those arcs."""
         labels = self._lexicon.arcs["olabel"]
-        arcs: dict[int, list[int]] = {}
-        for arc, word in zip(np.flatnonzero(labels).tolist(), labels[labels != 0].tolist(), strict=True):
-            arcs.setdefault(word, []).append(arc)
-        return arcs
+        arcs = np.flatnonzero(labels)
+        arcs = arcs[np.argsort(labels[arcs], kind="stable")]
+        return labels[arcs].astype(np.int64), arcs
 
     def _with_costs(self, word: int, variants: list[tuple[int, ...]]) -> list[Pronunciation]:
         if len(variants) == 1:
@@ -167,9 +205,23 @@ class Lang:
         ]
 
     def _path_cost(self, word: int, phones: tuple[int, ...]) -> float:
-        """The cost of one pronunciation in the lexicon transducer, the only file that records it."""
+        """The cost of one pronunciation in the lexicon transducer, the only file that records it.
+
+        Where it depends on whether silence came before, it is that of the mean probability.
+        """
+        fst, (words, numbers) = self._lexicon, self._word_arcs
+        numbers = numbers[words.searchsorted(word) : words.searchsorted(word, "right")]
+        if (state := self._after_silence) is None:
+            return self._cost_from(numbers, phones)
+        paused = (fst.offsets[state] <= numbers) & (numbers < fst.offsets[state + 1])
+        shares = (self.silence_probability, 1 - self.silence_probability)
+        costs = (self._cost_from(numbers[paused], phones), self._cost_from(numbers[~paused], phones))
+        mean = sum(share * math.exp(-max(cost, -100)) for share, cost in zip(shares, costs, strict=True))
+        return -math.log(mean) if mean > 0 else math.inf
+
+    def _cost_from(self, first_arcs: np.ndarray, phones: tuple[int, ...]) -> float:
         fst = self._lexicon
-        paths = [(0.0, fst.arcs[self._word_arcs.get(word, [])].tolist())]  # (cost, arcs that may follow)
+        paths = [(0.0, fst.arcs[first_arcs].tolist())]  # (cost, arcs that may follow)
         for phone in phones:
             paths = [
                 (cost + weight, _arcs_within_word(fst, state))
@@ -211,5 +263,5 @@ def _arcs_from(fst: Fst, state: int) -> np.ndarray:
 
 def _arcs_within_word(fst: Fst, state: int) -> list[tuple[int, int, float, int]]:
     """A state's arcs, or none if words start there."""
-    arcs = _arcs_from(fst, state)
-    return [] if len(arcs) > 2 or arcs["olabel"].any() else arcs.tolist()
+    arcs = _arcs_from(fst, state)[:3].tolist()
+    return [] if len(arcs) > 2 or any(arc[1] for arc in arcs) else arcs

@@ -12,7 +12,8 @@ from chain.io.stream import write_object
 from chain.io.text import SymbolTable, split_fields, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, read_dictionary
 from chain.lang.lang import Lang
-from chain.lang.lexicon import Entry, disambiguate, make_lexicon_fst
+from chain.lang.lexicon import Entry
+from chain.lang.lexicon_fst import Silence, make_disambiguated_fst, make_lexicon_fst
 from chain.lang.topology import MAX_PHONE, chain_topology
 from chain.options import option
 
@@ -27,7 +28,10 @@ class LangOptions:
         None, "The word for words outside the lexicon, added if absent; by default <unk>, <UNK> or [unk]"
     )
     sil_prob: float = option(
-        0.5, "Probability of silence between words; 0 for none", minimum=0, maximum=0.999
+        0.5,
+        "Probability of silence between words, unless the lexicon has its own; 0 for none",
+        minimum=0,
+        maximum=0.999,
     )
     position_dependent_phones: bool | None = option(
         None, "Mark phones with their place in the word; by default true, or as in --phone-symbol-table"
@@ -44,17 +48,17 @@ class _PhoneSet:
 
     @property
     def silence(self) -> list[str]:
-        return [phone for group in self.dictionary.silence for phone in self.expand(group)]
+        return self.expand(self.dictionary.silence)
 
     @property
     def nonsilence(self) -> list[str]:
-        return [phone for group in self.dictionary.nonsilence for phone in self.expand(group)]
+        return self.expand(self.dictionary.nonsilence)
 
     def expand(self, phones: Iterable[str]) -> list[str]:
         """The variants of `phones`. Silence also occurs bare, between words."""
         if not self.positional:
             return list(phones)
-        silence = {phone for group in self.dictionary.silence for phone in group}
+        silence = self.dictionary.silence
         return [phone + suffix for phone in phones for suffix in _BOUNDARIES if suffix or phone in silence]
 
     def pronounce(self, entry: Entry) -> Entry:
@@ -84,12 +88,10 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
     phone_set, phones = _read_phones(source, opts)
     dictionary = phone_set.dictionary
     entries = [phone_set.pronounce(entry) for entry in dictionary.entries]
-    marked, highest = disambiguate(entries)
-    disambig = [f"#{number}" for number in range(highest + 2)]  # the last follows optional silence
-    for name in disambig:
-        phones.add(name)
     words = SymbolTable(["<eps>", *(entry.word for entry in entries), "#0", "<s>", "</s>"])
-    silence = dictionary.optional_silence
+    probability = opts.sil_prob and (dictionary.silence_probability or opts.sil_prob)
+    silence = Silence(dictionary.optional_silence, probability, dictionary.sentence)
+    disambiguated = make_disambiguated_fst(entries, silence, phones, words)
     if (directory / "G.fst").exists():
         logger.warning("%s was made for the earlier words.txt; make it again", directory / "G.fst")
 
@@ -100,16 +102,11 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         write_lines(folder / "oov.int", [str(words[dictionary.oov])])
         topology = chain_topology(phones[name] for name in phone_set.silence + phone_set.nonsilence)
         write_object(folder / "topo", topology.write, binary=False)
-        write_fst(folder / "L.fst", make_lexicon_fst(entries, phones, words, [silence], opts.sil_prob))
-        write_fst(
-            folder / "L_disambig.fst",
-            make_lexicon_fst(
-                marked, phones, words, [silence, disambig[-1]], opts.sil_prob, pass_backoff=True
-            ),
-        )
+        write_fst(folder / "L.fst", make_lexicon_fst(entries, silence, phones, words))
+        write_fst(folder / "L_disambig.fst", disambiguated)
         (folder / "phones").mkdir()
         _write_phone_files(folder / "phones", phone_set, phones)
-        _write_word_files(folder / "phones", [*entries, Entry("<eps>", (silence,))], phones, words)
+        _write_word_files(folder / "phones", [*entries, Entry("<eps>", (silence.phone,))], phones, words)
     logger.info(
         "Wrote %s: %d words, %d pronunciations, %d phones",
         *(directory, len(words) - 4, len(entries), len(topology.phones)),
@@ -132,7 +129,7 @@ def _read_phones(source: Path, opts: LangOptions) -> tuple[_PhoneSet, SymbolTabl
         positional = found
     phone_set = _PhoneSet(read_dictionary(source, opts.oov, names), positional is not False)
     dictionary = phone_set.dictionary
-    marked = [name for group in dictionary.silence + dictionary.nonsilence for name in group if _suffix(name)]
+    marked = [name for name in dictionary.silence + dictionary.nonsilence if _suffix(name)]
     if marked and phone_set.positional:
         raise DataError(
             f"{source}: the phone {marked[0]} has a word position already; remove _B, _E, _I and _S"
@@ -170,7 +167,7 @@ def _write_phone_files(folder: Path, phone_set: _PhoneSet, phones: SymbolTable) 
     for name, members in lists.items():
         write(name, ([phone] for phone in members))
         write_lines(folder / f"{name}.csl", [_numbers(members, phones).replace(" ", ":")])
-    sets = [phone_set.expand(group) for group in dictionary.silence + dictionary.nonsilence]
+    sets = [sorted(phone_set.expand(group), key=phones.__getitem__) for group in dictionary.roots]
     write("sets", sets)
     write("roots", sets, "shared split {}")
     write("extra_questions", phone_set.questions())

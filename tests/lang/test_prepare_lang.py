@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001  (IPA)
 import math
 
 import pytest
@@ -7,7 +8,8 @@ from hypothesis import strategies as st
 from chain.errors import ChainError
 from chain.io.fst import read_fst
 from chain.lang.lang import Lang
-from chain.lang.lexicon import Entry, disambiguate
+from chain.lang.lexicon import Entry
+from chain.lang.lexicon_fst import disambiguate
 from chain.lang.prepare_lang import LangOptions, prepare_lang
 from support.decoding_graphs import LEXICON, assert_same_language, path_cost
 
@@ -66,7 +68,7 @@ def test_an_untidy_lexicon_gives_the_same_folder(prepare):
         ("a AH\ncat\n", r"lexicon.txt:2: 'cat' has 0 phones"),
         ("a 0.5 AH\nb 1.5 B\n", "lexicon.txt:2: the probability '1.5'"),
         ("a 0,5 AH\n", "the probability '0,5'"),
-        ("a 0.5 0.2 1.0 1.0 AH\n", "keep one probability"),
+        ("a 0.5 0.2 AH\n", "keep one probability"),
         ("a,AH\ncat,K AE T\n", "looks like a CSV file"),
         ('"a","AH"\n"cat","K AE T"\n', "looks like a CSV file"),
         ("a AH,\ncat K AE T,\n", "looks like a CSV file"),
@@ -161,3 +163,55 @@ def test_kaldi_compiles_its_training_graphs_from_our_lexicon(golden, kaldi, tmp_
     )
     kaldi(line, cwd=tmp_path)
     assert (tmp_path / "graphs.ark").stat().st_size == (golden / "e2e/train_graphs.ark").stat().st_size
+
+
+def roots(lang):
+    return [" ".join(map(lang.phones.symbol, group)) for group in lang.phone_sets[2:]]
+
+
+@pytest.mark.parametrize(
+    "phones, expected",
+    [
+        ("AH0 AH1 AH2 EY1 K", ["AH0 AH1 AH2", "EY1", "K"]),
+        ("a1 a4 ai1 m", ["a1 a4", "ai1", "m"]),
+        ("a b ˈa ˌa", ["a ˈa ˌa", "b"]),
+        ("a˥˩ a˧ m", ["a˥˩ a˧", "m"]),
+        ("2 2: 6 9 E E6 a a6", None),
+        (" ".join(sorted(f"p{number}" for number in range(30))), None),
+        (" ".join(sorted(map(str, range(2, 30)))), None),
+    ],
+)
+def test_stress_and_tone_variants_share_a_root(prepare, phones, expected):
+    lang = prepare(f"word {phones}\n", position_dependent_phones=False)
+    assert roots(lang) == (expected or phones.split())
+    assert [lang.phones.symbol(phone) for phone in lang.real_phones[2:]] == phones.split()
+    answers = {tuple(phone in asked for asked in lang.extra_questions) for phone in lang.phone_sets[2]}
+    assert len(answers) == len(lang.phone_sets[2])  # a tree can tell them apart
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# a remark\nan AE N # an article\ncat K AE T\n'em AE M\nnat N AE # T\n",
+        "an [an] AE N sp\ncat [A CAT] K AE T sp\ncat K AE T sil\n\\'em [] 1.0 AE M sp\nnat [nat] N AE T sp\n",
+        "an\t0.99\t0.14\t1.0\t1.0\tAE N\ncat\t1\t0.0\t0.0\t2\tK AE T\n'em\tAE M\nnat\t0.5\tN AE T\n",
+        "an\tAE N\ncat\tK AE T\n'em\tAE M\nnat\tN AE T\nvitamin K\tK AE\n",
+    ],
+    ids=["comments", "HTK", "MFA", "spaced word"],
+)
+def test_other_tools_lexicons_have_the_plain_ones_pronunciations(prepare, text):
+    plain = prepare("an AE N\ncat K AE T\n'em AE M\nnat N AE T\n", "plain")
+    assert prepare(text).entries() == plain.entries()
+
+
+def test_phones_may_be_digits_beside_probabilities(prepare):
+    lang = prepare("oeuf 0.5 9 f\neux 1.0 2\npeu p 2\neuh 2 9\n", position_dependent_phones=False)
+    assert [spelled(lang, word) for word in ("oeuf", "eux", "euh")] == [["9 f"], ["2"], ["2 9"]]
+
+
+def test_ipa_without_spaces_is_taken_apart(prepare):
+    lang = prepare("cheese\t/ˈt͡ʃiːz/\npin\tpʰɪn\neither\t/ˈiðɚ/, /ˈaɪ.ðɚ/\n", position_dependent_phones=False)
+    assert spelled(lang, "cheese") + spelled(lang, "pin") == ["t͡ʃ iː z", "pʰ ɪ n"]
+    assert sorted(spelled(lang, "either")) == ["a ɪ ð ɚ", "i ð ɚ"]
+    with pytest.raises(ChainError, match="separate the phones by spaces"):
+        prepare("".join(f"word{number} w3rd{number}\n" for number in range(200)))
