@@ -18,7 +18,7 @@ from chain.fst import fst_ops
 from chain.graph.hmm_fst import add_self_loops, erase_disambig, h_transducer
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
-from chain.io.folders import check_output_folder, updated_directory
+from chain.io.folders import output_folder
 from chain.io.fst import Fst, write_fst
 from chain.io.text import write_lines
 from chain.lang.lang import Lang
@@ -30,11 +30,12 @@ from chain.options import option
 logger = logging.getLogger(__name__)
 
 _COPIED = (
-    "word_boundary.*",
-    "align_lexicon.*",
-    "optional_silence.*",
-    "disambig.txt",
-    "disambig.int",
+    *(
+        f"{name}.{form}"
+        for name in ("word_boundary", "align_lexicon", "optional_silence", "disambig")
+        for form in ("txt", "int")
+    ),
+    "optional_silence.csl",
     "silence.csl",
 )
 
@@ -65,9 +66,9 @@ def make_graph(
     learnt = experiment / PRONUNCIATIONS if experiment and opts.pron_probs else None
     lexicon = decoding_lexicon(lang, learnt if learnt and learnt.exists() else None)
     is_lang = directory.resolve() == lang.directory.resolve()
-    if not is_lang:
-        check_output_folder(directory, "graph")
-    with updated_directory(directory) as folder:
+    copied = [] if is_lang else [path for name in _COPIED for path in (lang.directory / "phones").glob(name)]
+    maybe = [] if is_lang else ["words.txt", "phones.txt", "G.fst", *(f"phones/{name}" for name in _COPIED)]
+    with output_folder(directory, "graph", ["HCLG.fst", "num_pdfs"], maybe) as folder:
         grammar = read_grammar(grammar_path, lang.words)
         if opts.remove_oov and lang.oov is not None:
             grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
@@ -79,11 +80,12 @@ def make_graph(
         write_fst(folder / "HCLG.fst", graph, "const")
         write_lines(folder / "num_pdfs", [str(model.num_pdfs)])
         write_lines(folder / "transitions_checksum", [model.checksum])
-        lang.words.write(folder / "words.txt")
-        lang.phones.write(folder / "phones.txt")
         if not is_lang:
+            write_fst(folder / "G.fst", grammar)
+            lang.words.write(folder / "words.txt")
+            lang.phones.write(folder / "phones.txt")
             (folder / "phones").mkdir()
-            for path in (path for pattern in _COPIED for path in (lang.directory / "phones").glob(pattern)):
+            for path in copied:
                 shutil.copyfile(path, folder / "phones" / path.name)
     logger.info("Wrote %s: %d states, %d arcs", directory / "HCLG.fst", graph.num_states, graph.num_arcs)
 

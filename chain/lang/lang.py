@@ -137,7 +137,7 @@ class Lang:
 
         Kaldi's can also hold a phone LM for the unknown word.
         """
-        return not self.has_pauses and np.count_nonzero(np.diff(self._lexicon.offsets) > 2) <= 1
+        return not self.has_pauses and int((np.diff(self._lexicon.offsets) > 2).sum()) <= 1
 
     def entries(self) -> list[Entry]:
         """The pronunciations by name, with their word positions."""

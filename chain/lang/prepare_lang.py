@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chain.errors import DataError, OptionError
-from chain.io.folders import check_output_folder, updated_directory
+from chain.io.folders import check_output_folder, output_folder
 from chain.io.fst import write_fst
 from chain.io.stream import write_object
 from chain.io.text import SymbolTable, split_fields, write_lines
@@ -20,6 +20,16 @@ from chain.options import option
 logger = logging.getLogger(__name__)
 
 _BOUNDARIES = {"": "nonword", "_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
+_ALWAYS = (
+    "phones.txt",
+    "words.txt",
+    "oov.txt",
+    "topo",
+    "L.fst",
+    "L_disambig.fst",
+    "phones/align_lexicon.int",
+)
+_MAYBE = ("phones/word_boundary.txt", "phones/word_boundary.int")
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,7 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         split_fields(opts.oov) != [opts.oov] or opts.oov in ("<eps>", "#0", "<s>", "</s>")
     ):
         raise OptionError(f"--oov={opts.oov}: give one word that is not a reserved symbol")
-    check_output_folder(directory, "lang")
+    check_output_folder(directory, "lang", _ALWAYS, _MAYBE)
     phone_set, phones = _read_phones(source, opts)
     dictionary = phone_set.dictionary
     entries = [phone_set.pronounce(entry) for entry in dictionary.entries]
@@ -92,10 +102,10 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
     probability = opts.sil_prob and (dictionary.silence_probability or opts.sil_prob)
     silence = Silence(dictionary.optional_silence, probability, dictionary.sentence)
     disambiguated = make_disambiguated_fst(entries, silence, phones, words)
-    if (directory / "G.fst").exists():
+    if (directory / "G.fst").exists() and not _has_words(directory, words):
         logger.warning("%s was made for the earlier words.txt; make it again", directory / "G.fst")
 
-    with updated_directory(directory) as folder:
+    with output_folder(directory, "lang", _ALWAYS, _MAYBE) as folder:
         phones.write(folder / "phones.txt")
         words.write(folder / "words.txt")
         write_lines(folder / "oov.txt", [dictionary.oov])
@@ -112,6 +122,10 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         *(directory, len(words) - 4, len(entries), len(topology.phones)),
     )
     return Lang(directory, phones, words)
+
+
+def _has_words(directory: Path, words: SymbolTable) -> bool:
+    return (directory / "words.txt").exists() and SymbolTable.read(directory / "words.txt") == words
 
 
 def _read_phones(source: Path, opts: LangOptions) -> tuple[_PhoneSet, SymbolTable]:
