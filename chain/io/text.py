@@ -1,13 +1,21 @@
 """Text files that people type: lines of fields, keyed lines and symbol tables.
 
 Files are UTF-8. CRLF, tabs, blank lines and spaces at the ends of a line change nothing, nor does a
-byte-order mark, which may start any line of files that were joined.
+byte-order mark, which may start any line of files that were joined, nor packing with gzip, xz or bzip2.
 As in Kaldi, only ASCII white space separates fields, so a word may hold any other character.
 """
 
+import bz2
+import gzip
 import io
+import lzma
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from chain.errors import FormatError
 from chain.io.files import Name, describe, open_input, open_output
@@ -18,6 +26,49 @@ MAX_SYMBOL_ID = 2**31 - 1
 _BLANKS = " \t\n\r\v\f"
 _SEPARATOR = re.compile(f"[{_BLANKS}]+")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+_PACKERS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", 3, file, mtime=0),
+    ".xz": partial(lzma.open, mode="wb", preset=1),
+    ".bz2": partial(bz2.open, mode="wb"),
+}
+
+
+@contextmanager
+def open_unpacked(name: Name) -> Iterator[io.BufferedReader]:
+    """`open_input`, through gzip, xz or bzip2 if the file starts as theirs do."""
+    file: Any
+    with open_input(name) as file:
+        start = file.peek(16)
+        unpack = next((opener for magic, opener in _UNPACKERS.items() if start.startswith(magic)), None)
+        if unpack is None:
+            yield file
+            return
+        try:
+            with unpack(file) as unpacked:
+                yield unpacked
+                while unpacked.read(1 << 20):  # the checksum comes last
+                    pass
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise FormatError(
+                f"{describe(name)}: cannot be unzipped ({error}); copy or create it again"
+            ) from None
+
+
+@contextmanager
+def open_packed(name: Name) -> Iterator[BinaryIO]:
+    """`open_output`, through gzip, xz or bzip2 if the file's name ends as theirs do."""
+    pack = None if str(name).lstrip().startswith("|") else _PACKERS.get(Path(name).suffix)
+    with open_output(name) as file:
+        if pack is None:
+            yield file
+        else:
+            with pack(file) as packed:
+                yield packed
 
 
 def split_fields(text: str, maxsplit: int = 0) -> list[str]:
@@ -27,7 +78,7 @@ def split_fields(text: str, maxsplit: int = 0) -> list[str]:
 
 def read_lines(path: Name, maxsplit: int = 0) -> Iterator[tuple[int, list[str]]]:
     """The number, from 1, and the fields of each line that is not blank. `maxsplit` is as in `re.split`."""
-    with open_input(path) as file:
+    with open_unpacked(path) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
         for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_CHARACTERS), ""), 1):
             if _NOT_TEXT.search(line):
@@ -50,7 +101,7 @@ def read_keyed(path: Name) -> dict[str, str]:
 
 
 def write_lines(path: Name, lines: Iterable[str]) -> None:
-    with open_output(path) as file:
+    with open_packed(path) as file:
         for line in lines:
             file.write(f"{line}\n".encode())
 
