@@ -1,19 +1,19 @@
 """Word error rates."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import kaldialign
 import numpy as np
 
 from chain.io.text import write_lines
+from cudamatrix.jit import jit
 
 Words = tuple[str, ...]
 
-_GAP = " "  # which no word can be
 _BOOTSTRAP_SAMPLES = 2000
 _COMMONEST = 30
 
@@ -23,12 +23,13 @@ class Score:
     """By utterance: its reference and hypothesis aligned as pairs of words, with None opposite an extra word.
 
     counts: int (utterances, 4): correct words, substitutions, insertions and deletions. An utterance that
-    is missing from the hypotheses counts as all deletions.
+    is missing from the hypotheses counts as all deletions. `remarks` qualify the WER, and stand beside it.
     """
 
     alignments: dict[str, list[tuple[str | None, str | None]]]
     counts: np.ndarray
     num_missing: int
+    remarks: tuple[str, ...] = ()
 
     @classmethod
     def compute(cls, references: Mapping[str, Words], hypotheses: Mapping[str, Words]) -> "Score":
@@ -60,9 +61,10 @@ class Score:
         """The three lines of Kaldi's compute-wer, then the confidence interval."""
         _, substitutions, insertions, deletions = self.counts.sum(axis=0)
         wrong, total = np.count_nonzero(self.errors), len(self.counts)
+        remarks = ("PARTIAL", *self.remarks) if self.num_missing else self.remarks
         return [
             f"%WER {self.wer:.2f} [ {self.errors.sum()} / {self.words.sum()}, {insertions} ins, "
-            f"{deletions} del, {substitutions} sub ]{' [PARTIAL]' if self.num_missing else ''}",
+            f"{deletions} del, {substitutions} sub ]" + "".join(f" [{remark}]" for remark in remarks),
             f"%SER {100 * wrong / total:.2f} [ {wrong} / {total} ]",
             f"Scored {total} sentences, {self.num_missing} not present in hyp.",
             "95% confidence interval: {:.2f} to {:.2f}".format(*self.confidence_interval()),
@@ -112,8 +114,51 @@ def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
 
 
 def _align(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str | None, str | None]]:
-    pairs = kaldialign.align(reference, hypothesis, _GAP)
-    return [(None if ref == _GAP else ref, None if hyp == _GAP else hyp) for ref, hyp in pairs]
+    ids: dict[str, int] = {}
+    ref, hyp = ([ids.setdefault(word, len(ids)) for word in words] for words in (reference, hypothesis))
+    path = _cheapest_edits(np.array(ref, np.int32), np.array(hyp, np.int32), math.isqrt(len(hyp)) + 1)
+    return [(None if r < 0 else reference[r], None if h < 0 else hypothesis[h]) for r, h in path.tolist()]
+
+
+@jit()
+def _cheapest_edits(ref: np.ndarray, hyp: np.ndarray, stride: int) -> np.ndarray:
+    """The places in `ref` and `hyp` of each pair, with -1 opposite an extra word.
+
+    Row h of the table has the edit distance of hyp[:h] from each start of `ref`. Only every `stride`th row is
+    kept, and the way back computes those between again, so memory grows as len(ref) * sqrt(len(hyp)).
+    Ties go to an insertion, then a deletion, which gives the counts of Kaldi's compute-wer.
+    """
+    kept = np.empty((len(hyp) // stride + 1, len(ref) + 1), np.int32)
+    rows = np.empty((stride + 1, len(ref) + 1), np.int32)
+    for r in range(len(ref) + 1):
+        kept[0, r] = r
+    for block in range(1, len(kept)):
+        _fill_rows(kept[block - 1], ref, hyp[(block - 1) * stride : block * stride], rows)
+        for r in range(len(ref) + 1):
+            kept[block, r] = rows[stride, r]
+    path = np.empty((len(ref) + len(hyp), 2), np.int32)
+    r, h, first, step = len(ref), len(hyp), len(hyp), len(path)
+    while r or h:
+        if h and h == first:
+            first = (h - 1) // stride * stride
+            _fill_rows(kept[first // stride], ref[:r], hyp[first:h], rows)
+        inserted = h > 0 and rows[h - first, r] == rows[h - first - 1, r] + 1
+        deleted = not inserted and (h == 0 or rows[h - first, r] == rows[h - first, r - 1] + 1)
+        r, h, step = r - (not inserted), h - (not deleted), step - 1
+        path[step, 0], path[step, 1] = -1 if inserted else r, -1 if deleted else h
+    return path[step:]
+
+
+@jit()
+def _fill_rows(first: np.ndarray, ref: np.ndarray, hyp: np.ndarray, rows: np.ndarray) -> None:
+    for r in range(len(ref) + 1):
+        rows[0, r] = first[r]
+    for h, word in enumerate(hyp):
+        above, row = rows[h], rows[h + 1]
+        row[0] = distance = above[0] + 1
+        for r in range(len(ref)):
+            distance = min(distance + 1, min(above[r + 1] + 1, above[r] + (ref[r] != word)))
+            row[r + 1] = distance
 
 
 def _kind(reference: str | None, hypothesis: str | None) -> int:

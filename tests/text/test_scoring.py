@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -45,7 +46,8 @@ def test_agrees_with_compute_wer(kaldi, tmp_path):
     rng = np.random.default_rng(0)
     texts = {
         name: {
-            f"u{number}": tuple(rng.choice(list("abc"), rng.integers(9)).tolist()) for number in range(200)
+            f"u{number}": tuple(rng.choice(list("abc"), rng.integers(9 + number)).tolist())
+            for number in range(200)
         }
         for name in ("ref", "hyp")
     }
@@ -54,6 +56,18 @@ def test_agrees_with_compute_wer(kaldi, tmp_path):
     )
     expected = kaldi("compute-wer --text ark:ref ark:hyp", cwd=tmp_path).stdout.splitlines()
     assert Score.compute(texts["ref"], texts["hyp"]).lines()[:3] == expected
+
+
+def test_a_long_transcript_is_scored_in_little_memory():
+    reference = tuple(f"w{number}" for number in range(6000))
+    hypothesis = ("uh", *reference[:2000], "er", *reference[2001:5990])
+    Score.compute({"talk": ("compile",)}, {})
+    tracemalloc.start()
+    score = Score.compute({"talk": reference}, {"talk": hypothesis})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert score.counts.tolist() == [[5989, 1, 1, 10]]
+    assert peak < 10e6  # a byte for each pair of words would be 36e6
 
 
 def test_ties_go_to_the_weights_nearest_the_defaults():
