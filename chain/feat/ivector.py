@@ -1,6 +1,6 @@
 """Online i-vectors: every `PERIOD` frames, an estimate of the speaker from the utterance so far.
 
-Features are spliced and projected by an LDA matrix to x_t. A diagonal GMM (the UBM), which sees them after
+Features are spliced and projected by a matrix to x_t. A diagonal GMM (the UBM), which sees them after
 online mean normalisation, gives each frame's posteriors p_tg over its Gaussians g, pruned and scaled down.
 The extractor models x_t as Gaussian with mean M_g w and precision P_g, where the i-vector w has a unit
 Gaussian prior around (offset, 0, ..., 0). With the counts n_g = sum_t p_tg and sums f_g = sum_t p_tg x_t up
@@ -10,217 +10,165 @@ to the present frame, the most likely w solves
 
 where s = max(1, sum_g n_g / MAX_COUNT) keeps the prior's weight in long utterances. The network gets w less
 the prior's mean. Kaldi approaches the solution by conjugate gradients; here it is exact. The constants are
-those that Vosk uses, and each utterance starts from the prior, as a new Vosk recogniser does.
+those that Vosk uses, and an utterance starts from the prior, as a new Vosk recogniser does, unless it is
+given the `Adaptation` of the speaker's last one.
 """
 
-import functools
-import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from chain.errors import DataError
-from chain.feat.cmvn import OnlineCmvnOptions, apply_online_cmvn, read_cmvn_stats
-from chain.io.conf import read_conf, write_conf
-from chain.io.stream import Reader, read_object
-from chain.options import option
+from chain.feat.ivector_model import IvectorModel, project
+from chain.feat.online_cmvn import OnlineCmvn
+from cudamatrix.jit import jit
+from cudamatrix.threads import one_blas_thread
 
 PERIOD = 10
-NUM_GSELECT, MIN_POSTERIOR, POSTERIOR_SCALE, MAX_COUNT = 5, 0.025, 0.1, 100.0
-MAX_DIM, MAX_GAUSSIANS = 1000, 1 << 14
-
-_MODEL_FILES = ("final.ie", "final.dubm", "final.mat", "global_cmvn.stats")
-_NORMALISED_MARKER = "online_cmvn_iextractor"
-_BLOCK_PERIODS = 64
+POSTERIOR_SCALE, MAX_COUNT, MAX_REMEMBERED_FRAMES = 0.1, 100.0, 1000
 
 
 @dataclass(frozen=True)
-class SpliceOptions:
-    left_context: int = option(4, "Frames spliced before the present one", minimum=0, maximum=100)
-    right_context: int = option(4, "Frames spliced after it", minimum=0, maximum=100)
+class Adaptation:
+    """What is known of a speaker after an utterance.
+
+    `ivector_stats` has the total count, then what the frames add to the right of the equation for w less the
+    prior's mean, and then the lower triangle of what they add to the left.
+    """
+
+    cmvn_stats: np.ndarray
+    ivector_stats: np.ndarray
 
 
 class IvectorExtractor:
-    """An extractor's folder: Vosk's ivector/, or what Kaldi's train_ivector_extractor.sh leaves."""
+    """The extractor in a folder: Vosk's ivector/, or what Kaldi's train_ivector_extractor.sh leaves."""
 
     def __init__(self, folder: Path) -> None:
-        splice_conf = _first(folder, "splice.conf", "splice_opts")
-        cmvn_conf = folder / "online_cmvn.conf"
-        needed = [*(folder / name for name in _MODEL_FILES), splice_conf, cmvn_conf]
-        if missing := [path.name for path in needed if not path.is_file()]:
-            raise DataError(
-                f"{folder}: the i-vector extractor lacks {', '.join(missing)}; copy its whole folder"
-            )
-        self.folder = folder
-        self.splice = read_conf(splice_conf, SpliceOptions())
-        self.cmvn = OnlineCmvnOptions.read(cmvn_conf)
-        self.models_normalised_features = (folder / _NORMALISED_MARKER).exists()
-        self.global_stats = read_cmvn_stats(folder / "global_cmvn.stats")
-        self.lda = read_object(folder / "final.mat", Reader.matrix)
-        self.ubm = read_object(folder / "final.dubm", _Ubm.read)
-        self.projections, self.precisions, self.prior_offset = read_object(folder / "final.ie", _read_model)
-        self.feature_dim = self.global_stats.shape[1] - 1
-        self.dim = self.projections.shape[2]
-        self._spliced_dim = self.feature_dim * (self.splice.left_context + 1 + self.splice.right_context)
-        if not (
-            self.lda.shape[1] - self._spliced_dim in (0, 1)
-            and self.projections.shape[:2] == self.ubm.inverse_variances.shape
-            and self.projections.shape[1] == len(self.lda)
-        ):
-            raise DataError(
-                f"{folder}: the sizes in its files do not agree; take them all from one extractor"
-            )
+        self.folder, self.model = folder, IvectorModel.read(folder)
+        self.feature_dim, self.dim = self.model.feature_dim, self.model.dim
+        self.models_normalised_features = self.model.models_normalised_features
 
     def write(self, folder: Path) -> None:
         """Copy the extractor into a folder, with the names that Vosk reads."""
-        if folder.exists() and folder.samefile(self.folder):
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in _MODEL_FILES + (_NORMALISED_MARKER,) * self.models_normalised_features:
-            shutil.copyfile(self.folder / name, folder / name)
-        write_conf(folder / "splice.conf", self.splice)
-        write_conf(folder / "online_cmvn.conf", self.cmvn)
+        if not (folder.exists() and folder.samefile(self.folder)):
+            self.model.write(folder)
 
-    def extract(self, features: np.ndarray) -> np.ndarray:
-        """float32 (ceil(frames / PERIOD), dim) from raw features; row i uses frames 0 to i * PERIOD."""
-        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
-            if np.isfinite(ivectors := self._extract(features)).all():
-                return ivectors
-        raise DataError(f"{self.folder}: gives i-vectors that are not finite; copy the extractor again")
+    def stream(self, adaptation: Adaptation | None = None, period: int = PERIOD) -> "IvectorStream":
+        return IvectorStream(self, adaptation, period)
 
-    def _extract(self, features: np.ndarray) -> np.ndarray:
-        count = -(-len(features) // PERIOD)
-        ivectors = np.empty((count, self.dim), np.float32)
-        if not count:
+    def extract(self, features: np.ndarray, period: int = PERIOD) -> np.ndarray:
+        """float32 (ceil(frames / period), dim) from raw features; row i uses frames 0 to i * period."""
+        return self.stream(period=period).accept(features, last=True)
+
+
+class IvectorStream:
+    """The i-vectors of one utterance, from chunks of its features, in constant memory."""
+
+    def __init__(self, extractor: IvectorExtractor, adaptation: Adaptation | None, period: int) -> None:
+        self._folder, self._model, self._period = extractor.folder, extractor.model, period
+        model, dim = extractor.model, extractor.dim
+        self._cmvn = OnlineCmvn(model.global_stats, model.cmvn, adaptation.cmvn_stats if adaptation else None)
+        self._stats = adaptation.ivector_stats.copy() if adaptation else np.zeros((dim + 1) * (dim + 2) // 2)
+        self._pending = np.zeros((2, 0, model.feature_dim), np.float32)  # normalised and raw, with context
+        self._due = 1  # frames that the next i-vector waits for
+
+    def accept(self, features: np.ndarray, *, last: bool = False) -> np.ndarray:
+        """The rows of `IvectorExtractor.extract` that these raw features complete. `last` gives the rest."""
+        model, splice = self._model, self._model.splice
+        new = np.stack([self._cmvn.accept(features), features], dtype=np.float32)
+        left = 0 if self._pending.size else splice.left_context
+        pending = np.concatenate([new[:, :1].repeat(left, axis=1), self._pending, new], axis=1)
+        if last:
+            pending = np.concatenate([pending, pending[:, -1:].repeat(splice.right_context, axis=1)], axis=1)
+        ends = np.arange(self._due, pending.shape[1] - splice.width + 2, self._period)
+        ivectors, self._pending = np.empty((len(ends), model.dim), np.float32), pending
+        if not len(ends):
             return ivectors
-        normalised = self._project(apply_online_cmvn(features, self.global_stats, self.cmvn))
-        modelled = normalised if self.models_normalised_features else self._project(features)
-        totals = np.zeros(1)
-        for first in range(0, count, _BLOCK_PERIODS):
-            rows = np.arange(first, min(first + _BLOCK_PERIODS, count))
-            frames = rows[:, None] * PERIOD + np.arange(1 - PERIOD, 1)
-            exists, frames = frames >= 0, frames.clip(min=0)
-            posteriors = self.ubm.posteriors(normalised[frames]) * (POSTERIOR_SCALE * exists[:, :, None])
-            running = totals + np.cumsum(self._statistics(posteriors, modelled[frames]), axis=0)
-            ivectors[rows], totals = self._solve(running), running[-1]
+        self._pending, self._due = pending[:, ends[-1] :], self._period
+        with np.errstate(all="ignore"), one_blas_thread:
+            modelled = project(splice.windows(pending[0])[: ends[-1]], model.transform)
+            posteriors = model.ubm.posteriors(modelled)
+            if not model.models_normalised_features:
+                modelled = project(splice.windows(pending[1])[: ends[-1]], model.transform)
+            _estimate(modelled, *posteriors, ends, *model.terms, self._stats, ivectors)
+        if not np.isfinite(ivectors).all():
+            raise DataError(f"{self._folder}: gives i-vectors that are not finite; copy the extractor again")
         return ivectors
 
-    def _project(self, features: np.ndarray) -> np.ndarray:
-        padded = np.pad(
-            features, ((self.splice.left_context, self.splice.right_context), (0, 0)), mode="edge"
+    @property
+    def adaptation(self) -> Adaptation:
+        """For the speaker's next utterance: all so far, scaled down to MAX_REMEMBERED_FRAMES."""
+        cmvn, stats = self._cmvn.stats, self._stats
+        return Adaptation(
+            cmvn / max(1, cmvn[0, -1] / MAX_REMEMBERED_FRAMES),
+            stats / max(1, stats[0] / (POSTERIOR_SCALE * MAX_REMEMBERED_FRAMES)),
         )
-        spliced = np.lib.stride_tricks.sliding_window_view(padded.ravel(), self._spliced_dim)[
-            :: self.feature_dim
-        ]
-        linear, offset = np.split(self.lda, [self._spliced_dim], axis=1)
-        return np.ascontiguousarray(spliced) @ linear.T + offset.sum(axis=1)
-
-    @functools.cached_property
-    def _terms(self) -> tuple[np.ndarray, np.ndarray]:
-        """P_g M_g as (Gaussians * features, dim), and the lower triangle of M_g' P_g M_g for each g."""
-        weighted = self.precisions @ self.projections
-        rows, columns = np.tril_indices(self.dim)
-        return weighted.reshape(-1, self.dim), (self.projections.swapaxes(1, 2) @ weighted)[:, rows, columns]
-
-    def _statistics(self, posteriors: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """For each period: its count, and what it adds to the right and to the left of the equation."""
-        linear, quadratic = self._terms
-        counts = posteriors.sum(axis=1)
-        sums = (posteriors.swapaxes(1, 2) @ features).reshape(len(features), -1)
-        return np.column_stack([counts.sum(axis=1), sums @ linear, counts @ quadratic])
-
-    def _solve(self, statistics: np.ndarray) -> np.ndarray:
-        count, linear, triangle = np.split(statistics, [1, 1 + self.dim], axis=1)
-        rows, columns = np.tril_indices(self.dim)
-        quadratic = np.empty((len(statistics), self.dim, self.dim))
-        quadratic[:, rows, columns] = quadratic[:, columns, rows] = triangle
-        linear = linear - self.prior_offset * quadratic[:, 0]  # solve for w less the prior's mean
-        quadratic += np.maximum(1, count / MAX_COUNT)[:, :, None] * np.eye(self.dim)
-        return np.linalg.solve(quadratic, linear[:, :, None])[:, :, 0]
 
 
-@dataclass(frozen=True)
-class _Ubm:
-    """Arrays by Gaussian. `constants` are the log-likelihoods of a zero vector, up to a common term."""
-
-    constants: np.ndarray
-    scaled_means: np.ndarray
-    inverse_variances: np.ndarray
-
-    @classmethod
-    def read(cls, reader: Reader) -> "_Ubm":
-        reader.expect("<DiagGMM>")
-        if reader.accept("<GCONSTS>"):
-            reader.vector()
-        reader.expect("<WEIGHTS>")
-        weights = reader.vector(np.float64)
-        reader.expect("<MEANS_INVVARS>")
-        scaled_means = reader.matrix(np.float64)
-        reader.expect("<INV_VARS>")
-        inverse = reader.matrix(np.float64)
-        reader.expect("</DiagGMM>")
-        if inverse.shape != scaled_means.shape or len(weights) != len(inverse) or not inverse.size:
-            raise reader.error("the GMM's weights, means and variances differ in size")
-        with np.errstate(all="ignore"):
-            constants = np.log(weights) + 0.5 * (np.log(inverse) - scaled_means**2 / inverse).sum(axis=1)
-        if not np.isfinite(constants).all():
-            raise reader.error("the GMM has a weight or a variance that is not a positive number")
-        return cls(constants, scaled_means, inverse)
-
-    def posteriors(self, features: np.ndarray) -> np.ndarray:
-        """(..., Gaussians): the best few, less those under MIN_POSTERIOR of the best and then of the sum."""
-        scores = (
-            self.constants + features @ self.scaled_means.T - 0.5 * features**2 @ self.inverse_variances.T
-        )
-        keep = min(NUM_GSELECT, scores.shape[-1])
-        best = np.argpartition(-scores, np.arange(keep))[..., :keep]
-        best_scores = np.take_along_axis(scores, best, axis=-1)
-        shares = np.exp(best_scores - best_scores[..., :1])
-        shares *= shares > MIN_POSTERIOR
-        shares *= shares >= MIN_POSTERIOR * shares.sum(axis=-1, keepdims=True)
-        posteriors = np.zeros_like(scores)
-        np.put_along_axis(posteriors, best, shares / shares.sum(axis=-1, keepdims=True), axis=-1)
-        return posteriors
+@jit(fastmath={"reassoc", "contract"}, error_model="numpy")
+def _estimate(
+    features: np.ndarray,
+    gaussians: np.ndarray,
+    weights: np.ndarray,
+    ends: np.ndarray,
+    means: np.ndarray,
+    weighted: np.ndarray,
+    squares: np.ndarray,
+    stats: np.ndarray,
+    ivectors: np.ndarray,
+) -> None:
+    """Add the frames before each of `ends` to `stats`, and solve. A period meets few of the Gaussians."""
+    dim = ivectors.shape[1]
+    counts, sums = np.zeros(len(means), np.float32), np.zeros_like(means)
+    linear, triangle = np.zeros(dim, np.float32), np.zeros(squares.shape[1], np.float32)
+    for row in range(len(ends)):
+        for t in range(ends[row - 1] if row else 0, ends[row]):
+            for k in range(weights.shape[1]):
+                g, weight = gaussians[t, k], np.float32(POSTERIOR_SCALE * weights[t, k])
+                if weight:
+                    counts[g] += weight
+                    for d in range(features.shape[1]):
+                        sums[g, d] += weight * (features[t, d] - means[g, d])
+        for g in range(len(counts)):
+            if counts[g]:
+                stats[0] += counts[g]
+                _add_scaled(triangle, counts[g], squares[g])
+                for d in range(features.shape[1]):
+                    _add_scaled(linear, sums[g, d], weighted[g, d])
+                counts[g], sums[g] = 0, 0
+        _add_scaled(stats[1:], 1.0, linear)
+        _add_scaled(stats[1 + dim :], 1.0, triangle)
+        linear[:], triangle[:] = 0, 0
+        ivectors[row] = _solve(stats[1 + dim :], max(1.0, stats[0] / MAX_COUNT), stats[1 : 1 + dim])
 
 
-def _first(folder: Path, *names: str) -> Path:
-    return next((folder / name for name in names if (folder / name).exists()), folder / names[0])
+@jit(fastmath={"reassoc", "contract"}, inline="always")
+def _add_scaled(total: np.ndarray, scale: float, values: np.ndarray) -> None:
+    for i in range(len(values)):
+        total[i] += scale * values[i]
 
 
-def _read_model(reader: Reader) -> tuple[np.ndarray, np.ndarray, float]:
-    """final.ie: M (Gaussians, features, dim), P (Gaussians, features, features) and the prior's offset."""
-    reader.expect("<IvectorExtractor>", "<w>")
-    if reader.matrix().size:
-        raise reader.error("its weights depend on the i-vector, so it cannot give online i-vectors")
-    reader.expect("<w_vec>")
-    reader.vector()
-    reader.expect("<M>")
-    projections = [reader.matrix(np.float64) for _ in range(reader.count("Gaussians", MAX_GAUSSIANS))]
-    shapes = {matrix.shape for matrix in projections}
-    if len(shapes) != 1 or not all(0 < size <= MAX_DIM for size in projections[0].shape):
-        raise reader.error(f"its projections must all have one shape, of at most {MAX_DIM} by {MAX_DIM}")
-    reader.expect("<SigmaInv>")
-    precisions = [_read_symmetric(reader, len(projections[0])) for _ in projections]
-    reader.expect("<IvectorOffset>")
-    offset = reader.float64()
-    reader.expect("</IvectorExtractor>")
-    if not (np.isfinite(offset) and all(np.isfinite(values).all() for values in projections + precisions)):
-        raise reader.error("it holds values that are NaN or infinite")
-    return np.stack(projections), np.stack(precisions), offset
+@jit(fastmath={"reassoc", "contract"}, error_model="numpy")
+def _solve(triangle: np.ndarray, diagonal: float, right: np.ndarray) -> np.ndarray:
+    """(A + diagonal I)^-1 right, by Cholesky's method, given the rows of A's lower triangle.
 
-
-def _read_symmetric(reader: Reader, size: int) -> np.ndarray:
-    """A symmetric matrix, which Kaldi stores as the rows of its lower triangle."""
-    rows, columns = np.tril_indices(size)
-    if reader.binary:
-        reader.expect("DP")
-        values = reader.array(np.float64, len(rows)) if reader.int32() == size else np.zeros(0)
-    else:
-        values = reader.vector(np.float64)
-    if len(values) != len(rows):
-        raise reader.error(f"expected a symmetric matrix of size {size}")
-    matrix = np.empty((size, size))
-    matrix[rows, columns] = matrix[columns, rows] = values
-    return matrix
+    `right` is factorised as one more row, which substitutes forwards.
+    """
+    dim = len(right)
+    factor = np.empty((dim + 1, dim))
+    for j in range(dim):
+        inverse = 1.0
+        for i in range(j, dim + 1):
+            value = triangle[i * (i + 1) // 2 + j] if i < dim else right[j]
+            for k in range(j):
+                value -= factor[i, k] * factor[j, k]
+            if i == j:
+                value += diagonal
+                inverse = 1 / np.sqrt(value)
+            factor[i, j] = value * inverse
+    solution = factor[dim]
+    for i in range(dim - 1, -1, -1):
+        solution[i] /= factor[i, i]
+        _add_scaled(solution, -solution[i], factor[i, :i])
+    return solution
