@@ -21,7 +21,7 @@ from chain.decode.align import Aligner, Alignment
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError
 from chain.io.files import open_output
-from chain.io.folders import check_output_folder, updated_directory
+from chain.io.folders import check_output_folder, output_folder
 from chain.io.holders import INT_VECTOR
 from chain.io.stream import write_object
 from chain.io.text import write_lines
@@ -30,6 +30,9 @@ from chain.nnet.model import write_model
 from chain.supervision.compiler import SupervisionCompiler
 
 logger = logging.getLogger(__name__)
+
+_FILES = ["ali.1.gz", "num_jobs", "final.mdl", "tree", "phones.txt", "frame_subsampling_factor"]
+_FILES += ["words.ctm", "phones.ctm", "skipped.txt"]
 
 Aligned = list[tuple[Utterance, Alignment]]
 Span = tuple[str, int, int]  # a token, its first output frame and the one after its last
@@ -41,7 +44,7 @@ def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, o
     experiment = model.experiment
     if out_dir.resolve() in (path.resolve() for path in (experiment.directory, lang_dir, data_dir)):
         raise DataError(f"{out_dir}: is one of the inputs; name another folder for the alignments")
-    check_output_folder(out_dir, "alignment")
+    check_output_folder(out_dir, "alignment", _FILES)
     experiment.check_phones(lang)
     compiler = SupervisionCompiler(lang, experiment.tree, model.transition_model)
     checked = model.check(data, lang)
@@ -56,7 +59,7 @@ def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, o
     )
     inputs = network_inputs(checked.data, checked.front_end, opts.srand)
     aligned, skipped = [], dict(checked.skipped)
-    with updated_directory(out_dir) as folder:
+    with output_folder(out_dir, "alignment", _FILES) as folder:
         for item, alignment in aligner.align(
             (item, lang.word_ids(item.utterance.words or ())) for item in inputs
         ):

@@ -9,11 +9,13 @@ wer, wer.json, per_utt      given transcripts
 
 import dataclasses
 import gzip
+import json
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,16 +30,15 @@ from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError, OptionError
 from chain.experiment.folder import Experiment
 from chain.io.background import ordered_map
-from chain.io.conf import write_conf
 from chain.io.files import open_output
-from chain.io.folders import check_output_folder, updated_directory
+from chain.io.folders import output_folder
 from chain.io.holders import MATRIX
 from chain.io.stream import to_bytes
 from chain.io.table import read_table
 from chain.io.text import write_lines
 from chain.options import group, option
 from chain.search.search import SearchOptions
-from chain.search.weights import CANDIDATES, WEIGHTS_FILE, WeightOptions, Weights, best_candidate
+from chain.search.weights import WEIGHTS_FILE, WeightOptions, Weights, best_candidate, candidates_around
 from chain.search.word_lattice import determinize
 from chain.text.scoring import Score, Words
 from cudamatrix.threads import num_threads
@@ -46,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 Outputs = Iterator[tuple[str, np.ndarray]]
 
-_OPTIONAL_FILES = ("lat.1.gz", "wer", "wer.json", "per_utt")
+_ALWAYS, _MAYBE = ("text", WEIGHTS_FILE, "skipped.txt"), ("lat.1.gz", "wer", "wer.json", "per_utt")
 _QUEUED_UTTERANCES = 32  # keeps the search busy while the network runs its next batch
 
 
@@ -94,32 +95,34 @@ def decode(
     exp_dir: Path, graph_dir: Path, data_dir: Path, out_dir: Path, opts: DecodeOptions
 ) -> Score | None:
     """Returns the score if the data has transcripts."""
-    started, weights = time.monotonic(), opts.weights.resolve()
+    started = time.monotonic()
     data, dev = DataDir.read(data_dir), None if opts.dev is None else DataDir.read(opts.dev)
     _check_request(data, dev, out_dir, opts)
-    if opts.scores is None:
-        model = Model(exp_dir, opts.model, needs_of(data, dev or data))
-        graph = GraphDir.read(graph_dir, model.transition_model)
-        checked = model.check(data)
-        outputs, results = _network_outputs(model, checked), _Results(skipped=dict(checked.skipped))
-    else:
-        transition_model = Experiment.open(exp_dir, ["transitions"]).transition_model
-        graph, results = GraphDir.read(graph_dir, transition_model), _Results()
-        outputs = _given_outputs(opts.scores, transition_model.num_pdfs, data, results)
-    _warn_of_unknown_words(data, graph)
-    with updated_directory(out_dir) as folder:
+    with output_folder(out_dir, "decoding", _ALWAYS, _MAYBE) as folder:
+        if opts.scores is None:
+            model = Model(exp_dir, opts.model, needs_of(data, dev or data))
+            experiment = model.experiment
+        else:
+            experiment = Experiment.open(exp_dir, ["transitions"])
+        weights, graph = opts.weights.resolve(experiment.weights), GraphDir.read(graph_dir, experiment)
+        remarks = _remarks(data, dev, graph, opts)
+        if opts.scores is None:
+            checked = model.check(data)
+            outputs, results = _network_outputs(model, checked), _Results(skipped=dict(checked.skipped))
+        else:
+            results = _Results()
+            outputs = _given_outputs(opts.scores, experiment.transition_model.num_pdfs, data, results)
+        _warn_of_unknown_words(data, graph)
+        candidates = candidates_around(weights) if opts.tune or dev is not None else [weights]
         if dev is not None:
             on_dev = _Results()
-            _search(graph, _network_outputs(model, model.check(dev)), CANDIDATES, opts.search, on_dev, None)
-            weights = _choose(dev, on_dev)
-        candidates = CANDIDATES if opts.tune else [weights]
+            _search(graph, _network_outputs(model, model.check(dev)), candidates, opts.search, on_dev, None)
+            candidates = [_choose(dev, on_dev, candidates)]
         lattices = folder / "lat.1.gz" if opts.write_lattices else None
         _search(graph, outputs, candidates, opts.search, results, lattices)
-        weights = _choose(data, results) if opts.tune else weights
+        weights = _choose(data, results, candidates) if opts.tune else candidates[0]
         hypotheses = _hypotheses(results, candidates.index(weights))
-        score = _write_results(folder, data, hypotheses, results.skipped, weights, opts)
-        for name in _OPTIONAL_FILES:
-            (out_dir / name).unlink(missing_ok=True)
+        score = _write_results(folder, data, hypotheses, results.skipped, weights, remarks, opts)
     _log_summary(results, weights, time.monotonic() - started)
     return score
 
@@ -135,7 +138,31 @@ def _check_request(data: DataDir, dev: DataDir | None, out_dir: Path, opts: Deco
         raise DataError(f"{tuned_on.path}: has no text, and choosing weights needs transcripts")
     if out_dir.resolve() == data.path.resolve():
         raise DataError(f"{out_dir}: is a data folder, whose text would be overwritten; name another folder")
-    check_output_folder(out_dir, "decoding")
+
+
+def _remarks(data: DataDir, dev: DataDir | None, graph: GraphDir, opts: DecodeOptions) -> tuple[str, ...]:
+    """What a reader of the WER must know about it."""
+    remarks = []
+    shared = set() if dev is None else _references(dev).items() & _references(data).items()
+    if opts.tune or shared or _tuning_set(opts.weights.weights) == data.path.resolve():
+        remarks.append("WEIGHTS TUNED ON THIS SET")
+    for name, path in graph.second_passes.items():
+        logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
+        remarks.append(f"WITHOUT {name}/")
+    return tuple(remarks)
+
+
+def _tuning_set(decode_dir: Path | None) -> Path | None:
+    """The data folder on which an earlier decode's weights were chosen, if it says so."""
+    if decode_dir is not None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return Path(json.loads((decode_dir / "wer.json").read_bytes())["weights_from"]).resolve()
+    return None
+
+
+def _shown(path: Path) -> str:
+    """As text, which a file's name need not be."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def _warn_of_unknown_words(data: DataDir, graph: GraphDir) -> None:
@@ -232,7 +259,7 @@ def _hypotheses(results: _Results, candidate: int) -> dict[str, Words]:
     return {key: results.words[key][candidate] for key in sorted(results.words)}
 
 
-def _choose(data: DataDir, results: _Results) -> Weights:
+def _choose(data: DataDir, results: _Results, candidates: Sequence[Weights]) -> Weights:
     best = best_candidate(_references(data), results.words)
     chosen, default = (Score.compute(_references(data), _hypotheses(results, index)) for index in (best, 0))
     logger.info(
@@ -241,7 +268,7 @@ def _choose(data: DataDir, results: _Results) -> Weights:
         chosen.wer,
         default.wer,
     )
-    return CANDIDATES[best]
+    return candidates[best]
 
 
 def _write_results(
@@ -250,10 +277,11 @@ def _write_results(
     hypotheses: dict[str, Words],
     skipped: dict[str, str],
     weights: Weights,
+    remarks: tuple[str, ...],
     opts: DecodeOptions,
 ) -> Score | None:
     write_lines(folder / "text", (" ".join([key, *words]) for key, words in hypotheses.items()))
-    write_conf(folder / WEIGHTS_FILE, weights)
+    weights.write(folder)
     write_skipped(folder / "skipped.txt", skipped)
     if not data.has_text:
         return None
@@ -263,10 +291,9 @@ def _write_results(
             "%d utterances, such as %s, have no transcript and are not scored", len(unscored), unscored[0]
         )
     source = data.path if opts.tune else opts.dev or opts.weights.weights
-    score = Score.compute(references, hypotheses)
-    score.write(
-        folder, dataclasses.asdict(weights) | {"weights_from": source and str(source), "data": str(data.path)}
-    )
+    score = dataclasses.replace(Score.compute(references, hypotheses), remarks=remarks)
+    origins = {"weights_from": source and _shown(source), "data": _shown(data.path)}
+    score.write(folder, dataclasses.asdict(weights) | origins)
     return score
 
 

@@ -42,7 +42,7 @@ class Model:
             "ivector": given.ivector_extractor or given.online_ivectors,
         }
         self.experiment = Experiment.open(exp_dir, [part for part in parts if not supplied.get(part)])
-        self.front_end = self.experiment.front_end.with_options(given)
+        self.front_end = self.experiment.front_end.completed_by(given, self.experiment.directory)
         self.nnet, self.transition_model = self.experiment.model.nnet, self.experiment.model.transition_model
         self.factor = self.experiment.frame_subsampling_factor
         self._check_sizes(self.experiment.path("model"))

@@ -5,6 +5,7 @@ all lengths. As in Kaldi, the first and last frames are repeated for context, an
 of its middle frame. Without i-vectors the outputs do not depend on the width.
 """
 
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class _Chunk(NamedTuple):
 
 
 class OutputComputer:
+    """One object serves any number of threads."""
+
     def __init__(
         self,
         nnet: Nnet,
@@ -47,7 +50,7 @@ class OutputComputer:
         precision: Precision = "auto",
     ) -> None:
         self._forward = Forward(nnet, device, precision)
-        self._device = device
+        self._device, self._in_use = device, threading.Lock()
         self._factor = frame_subsampling_factor
         self._width = -(-frames_per_chunk // self._factor)
         self._batch_size = _CHUNKS_PER_BATCH[device.is_gpu]
@@ -97,7 +100,8 @@ class OutputComputer:
             inputs["ivector"] = NnetInput(
                 np.zeros(1, int), np.stack([self._ivector(c) for c in padded])[None]
             )
-        outputs = self._forward(inputs, self._output_times)
+        with self._in_use:
+            outputs = self._forward(inputs, self._output_times)
         for sequence, (utterance, first) in enumerate(batch):
             rows = utterance.scores[first : first + self._width]
             rows[:] = outputs[: len(rows), sequence]

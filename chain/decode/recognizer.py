@@ -11,7 +11,7 @@ from chain.decode.model import Model, ModelOptions
 from chain.errors import DataError, OptionError
 from chain.feat.audio import Audio, read_audio
 from chain.search.search import SearchOptions
-from chain.search.weights import Weights
+from chain.search.weights import WeightOptions
 
 
 class Recognizer:
@@ -22,7 +22,6 @@ class Recognizer:
     ['RUBOUT', 'G', 'M']
 
     Each call stands alone: a model that normalises by speaker takes its statistics from that one utterance.
-    Call it from one thread at a time.
     """
 
     def __init__(
@@ -30,19 +29,22 @@ class Recognizer:
         exp_dir: str | Path,
         graph_dir: str | Path,
         *,
-        lm_weight: float = 1.0,
-        word_ins_penalty: float = 0.0,
+        lm_weight: float | None = None,
+        word_ins_penalty: float | None = None,
         beam: float = 15.0,
         resample: bool = False,
         use_gpu: str = "optional",
     ) -> None:
         """`exp_dir` is a folder of chain-train, Kaldi or Vosk. `resample` accepts audio at any rate."""
-        if not (lm_weight > 0 and beam > 0):
+        if not ((lm_weight is None or lm_weight > 0) and beam > 0):
             raise OptionError(f"lm_weight and beam must be above 0, not {lm_weight} and {beam}")
         model = Model(Path(exp_dir), ModelOptions(use_gpu=use_gpu), ("features",))
-        self._graph = GraphDir.read(Path(graph_dir), model.transition_model)
+        self._graph = GraphDir.read(Path(graph_dir), model.experiment)
         self._mfcc, self._front_end, self._outputs = model.mfcc, model.front_end, model.outputs
-        self._weights, self._search = Weights(lm_weight, word_ins_penalty), SearchOptions(beam)
+        self._weights, self._search = (
+            WeightOptions(lm_weight, word_ins_penalty).resolve(model.experiment.weights),
+            SearchOptions(beam),
+        )
         self._resample = resample
 
     @property

@@ -1,12 +1,15 @@
 """The experiment folder: all that decoding, alignment, export and fine-tuning need to know about a model.
 
-It uses Kaldi's file names, so one reader opens ours, a Kaldi chain folder and a Vosk model folder.
+It uses Kaldi's file names, so one reader opens ours, Kaldi's chain and *_online folders, and both of Vosk's
+layouts. The flat one has the files of am/, conf/ and graph/ side by side, and no model.conf.
 
     experiment.json             ours only: {"format_version": 1, "settings": {...}}
     final.mdl                   transition model and network (Vosk: am/final.mdl)
-    tree, phones.txt            (Vosk: am/tree, graph/phones.txt); a missing tree is recovered from graph/
+    tree, phones.txt            (Vosk: am/tree, graph/phones.txt); a missing tree is recovered from the graph
     den.fst, normalization.fst  the denominator graph, and its form for numerators
     frame_subsampling_factor    (Vosk: in conf/model.conf); 3 if absent
+    weights.conf                the LM weight and the penalty to decode with; 1 and 0 if absent
+    graph/                      the model's own decoding graph (or the only graph*/)
     conf/mfcc.conf, cmvn_opts, ivector/    see `chain.feat.front_end`
 """
 
@@ -18,7 +21,7 @@ from typing import Literal, NamedTuple
 
 from chain.errors import DataError, FormatError
 from chain.experiment.record import read_settings
-from chain.feat.front_end import FrontEnd
+from chain.feat.front_end import FrontEnd, find_extractor
 from chain.hmm.recover_tree import recover_tree
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
@@ -27,10 +30,23 @@ from chain.io.text import SymbolTable, read_lines, write_lines
 from chain.lang.lang import Lang
 from chain.nnet.model import AcousticModel, read_model
 from chain.options import read_config
+from chain.search.weights import WEIGHTS_FILE, Weights
 
 DEFAULT_SUBSAMPLING, MAX_SUBSAMPLING = 3, 16
 
-Part = Literal["model", "transitions", "tree", "phones", "den_fst", "normalization", "features", "ivector"]
+Part = Literal[
+    "model", "transitions", "tree", "phones", "den_fst", "normalization", "features", "ivector", "graph"
+]
+
+_GRAPH_FILES = ("HCLG.fst", "HCLr.fst")
+_FLAT_VOSK_SETTINGS = {  # what Vosk assumes in place of a model.conf
+    "acoustic-scale": "1.0",
+    "frame-subsampling-factor": "3",
+    "endpoint.silence-phones": "1:2:3:4:5:6:7:8:9:10",
+    "endpoint.rule2.min-trailing-silence": "0.5",
+    "endpoint.rule3.min-trailing-silence": "1.0",
+    "endpoint.rule4.min-trailing-silence": "2.0",
+}
 
 
 class _Place(NamedTuple):
@@ -43,18 +59,22 @@ _PLACES: dict[Part, _Place] = {
     "model": _Place(("final.mdl", "am/final.mdl"), "run chain-train to its end"),
     "transitions": _Place(("0.trans_mdl", "final.mdl", "am/final.mdl"), "run chain-train --prepare-only"),
     "tree": _Place(
-        ("tree", "am/tree", "graph/HCLr.fst", "graph/HCLG.fst"), f"{_FROM_TRAINING}, or ask its publisher"
+        ("tree", "am/tree", "graph/HCLr.fst", "graph/HCLG.fst", "HCLr.fst", "HCLG.fst"),
+        f"{_FROM_TRAINING}, or ask its publisher",
     ),
-    "phones": _Place(("phones.txt", "graph/phones.txt"), "copy it from the model's lang or graph folder"),
+    "phones": _Place(
+        ("phones.txt", "graph/phones.txt"), "copy it from the lang folder that the model was trained with"
+    ),
     "den_fst": _Place(("den.fst",), "make it with chain-make-den-fst"),
     "normalization": _Place(("normalization.fst",), "make it with chain-make-den-fst"),
     "features": _Place(
         ("conf/mfcc.conf", "mfcc.conf"), "copy the recipe's conf/mfcc_hires.conf there, or pass --mfcc-config"
     ),
     "ivector": _Place(
-        ("ivector", "ivector_extractor"),
+        ("ivector",),
         "the model takes i-vectors: copy its extractor's folder there, or pass --ivector-extractor",
     ),
+    "graph": _Place(("graph/HCLG.fst",), "make it with chain-make-graph"),
 }
 
 
@@ -91,12 +111,35 @@ class Experiment:
     def find(self, part: Part) -> Path | None:
         if self.model_file is not None and part in ("model", "transitions"):
             return self.model_file
+        if part == "ivector":
+            return find_extractor(self.directory)
+        if part == "graph":
+            return self._find_graph()
         paths = (self.directory / name for name in _PLACES[part].names)
         return next((path for path in paths if path.exists()), None)
 
     def path(self, part: Part) -> Path:
         self.require([part])
         return self.find(part) or self.directory / _PLACES[part].names[0]
+
+    def _find_graph(self) -> Path | None:
+        for folders in ([self.directory / "graph"], [self.directory], self.directory.glob("graph?*")):
+            found = [folder for folder in folders if any((folder / name).exists() for name in _GRAPH_FILES)]
+            if len(found) == 1:
+                return found[0]
+        return None
+
+    @cached_property
+    def vosk_settings(self) -> dict[str, str] | None:
+        """The options that Vosk decodes with, or None if this is not one of its models."""
+        if (self.directory / "conf/model.conf").exists():
+            return read_config(self.directory / "conf/model.conf")
+        is_flat = (self.directory / "mfcc.conf").exists() and self.find("graph") == self.directory
+        return _FLAT_VOSK_SETTINGS if is_flat else None
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights.read(self.directory) if (self.directory / WEIGHTS_FILE).exists() else Weights()
 
     @cached_property
     def model(self) -> AcousticModel:
@@ -129,26 +172,39 @@ class Experiment:
 
     @cached_property
     def frame_subsampling_factor(self) -> int:
-        path, vosk_conf = self.directory / "frame_subsampling_factor", self.directory / "conf/model.conf"
+        path = self.directory / "frame_subsampling_factor"
         if path.exists():
             text = " ".join(field for _, fields in read_lines(path) for field in fields)
-        elif vosk_conf.exists():
-            path, text = vosk_conf, read_config(vosk_conf).get("frame-subsampling-factor", "1")
+        elif (settings := self.vosk_settings) is not None:
+            path, text = self.directory / "conf/model.conf", settings.get("frame-subsampling-factor", "1")
         else:
             return DEFAULT_SUBSAMPLING
         if text not in map(str, range(1, MAX_SUBSAMPLING + 1)):
             raise FormatError(f"{path}: the frame subsampling factor must be from 1 to {MAX_SUBSAMPLING}")
         return int(text)
 
+    @cached_property
+    def phones(self) -> SymbolTable:
+        table = SymbolTable.read(path := self.path("phones"))
+        listed = {phone for name, phone in table.items() if phone and not name.startswith("#")}
+        if listed != (known := set(self.transition_model.topology.phones)):
+            raise DataError(
+                f"{path}: is of another model, since it has {len(listed)} phones, and "
+                f"{self.path('transitions')} has {len(known)}; {_FROM_TRAINING}"
+            )
+        return table
+
     def check_phones(self, lang: Lang) -> None:
-        """Raise unless the lang folder numbers its phones as the model does."""
-        path = self.find("phones")
-        remedy = f"make it with chain-prepare-lang --phone-symbol-table={path or 'PHONES_TXT_OF_THE_MODEL'}"
-        known = set(self.transition_model.topology.phones)
-        symbols = lang.phones if path is None else SymbolTable.read(path)
+        """Raise unless the lang folder numbers its phones as the model does, or was recovered from it."""
+        origin = lang.directory / "transitions_checksum"
+        recovered_from = [fields for _, fields in read_lines(origin)] if origin.exists() else None
+        if self.find("phones") is None and recovered_from == [[self.transition_model.checksum]]:
+            return
+        symbols, path = self.phones, self.path("phones")
+        remedy = f"make it with chain-prepare-lang --phone-symbol-table={path}"
         for phone in lang.real_phones:
             name = lang.phones.symbol(phone)
-            if symbols.get(name) not in known:
+            if name not in symbols:
                 raise DataError(
                     f"{lang.directory}: the model in {self.directory} has no phone {name}; {remedy}"
                 )

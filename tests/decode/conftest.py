@@ -26,7 +26,15 @@ def kaldi_system(golden, tmp_path):
         system = System(tmp_path / "exp", golden / "lang", tmp_path / "graph")
         data = golden_folder(golden, tmp_path / "data")
         for folder, files in (
-            (system.exp, [golden / name / "final.mdl", golden / name / "tree", data / "mfcc.conf"]),
+            (
+                system.exp,
+                [
+                    golden / name / "final.mdl",
+                    golden / name / "tree",
+                    data / "mfcc.conf",
+                    golden / "lang/phones.txt",
+                ],
+            ),
             (system.graph, [golden / name / "HCLG.fst", golden / "lang/words.txt"]),
         ):
             folder.mkdir()

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 
@@ -25,6 +26,7 @@ from chain.io.text import read_keyed
 from chain.lang.lang import Lang
 from chain.lang.topology import chain_topology
 from chain.nnet.model import read_model
+from chain.search.weights import Weights
 from support.audio import write_files
 from support.ivectors import write_random_extractor
 from support.lattices import lattice_paths
@@ -132,7 +134,11 @@ def test_dev_set_decides_the_weights(kaldi_system, tmp_path):
     )
     assert tuned == {name: lines(tmp_path / "tuned" / name) for name in tuned}
     assert tuned["weights.conf"] != [["--lm-weight=1.0"], ["--word-ins-penalty=0.0"]]
-    assert {path.name for path in (tmp_path / "tuned").iterdir()} == {*tuned, "skipped.txt"}
+    assert {path.name for path in (tmp_path / "tuned").iterdir()} == {
+        *tuned,
+        "skipped.txt",
+        ".written-decoding",
+    }
 
 
 def test_a_skipped_utterance_counts_as_errors(tones, tone_data, tmp_path, capsys):
@@ -191,6 +197,55 @@ def test_the_graph_of_another_tree_of_the_same_size_is_refused(tones, tone_data,
     assert "was made for another model: its transitions_checksum" in caplog.text
 
 
+def test_a_graph_without_records_is_known_by_its_paths_or_its_phones(golden, kaldi_system, tmp_path, caplog):
+    system = kaldi_system("lattice")
+    shutil.copyfile(golden / "e2e/HCLG.fst", system.graph / "HCLG.fst")
+    assert decode(system, tmp_path / "data", tmp_path / "out") == 255
+    assert "was made for another model: its paths do not follow" in caplog.text
+    shutil.copyfile(golden / "lattice/HCLG.fst", system.graph / "HCLG.fst")
+    phones = (golden / "lang/phones.txt").read_text()
+    (system.graph / "phones.txt").write_text(phones.replace("AH_B", "UH_X"))
+    assert decode(system, tmp_path / "data", tmp_path / "out") == 255
+    assert "is UH_X, unlike in" in caplog.text
+
+
+def test_a_models_own_weights_are_the_default(tones, tone_data, tmp_path):
+    system = type(tones)(shutil.copytree(tones.exp, tmp_path / "exp"), tones.lang, tones.graph)
+    Weights(0.85, 0.5).write(system.exp)
+    for options, expected in [([], (0.85, 0.5)), (["--lm-weight=1"], (1, 0.5)), (["--tune"], (0.85, 0.5))]:
+        assert decode(system, tone_data[0], tmp_path / "out", "--write-lattices=false", *options) == 0
+        assert Weights.read(tmp_path / "out") == Weights(*expected)
+
+
+def test_what_qualifies_a_wer_stands_beside_it(tones, tone_data, tmp_path, capsys):
+    system = type(tones)(tones.exp, tones.lang, shutil.copytree(tones.graph, tmp_path / "graph"))
+    copy, tuned = shutil.copytree(tone_data[0], tmp_path / "copy"), " [WEIGHTS TUNED ON THIS SET]"
+
+    def remark(out, *options):
+        assert decode(system, tone_data[0], tmp_path / out, "--write-lattices=false", *options) == 0
+        printed = capsys.readouterr().out
+        assert printed == (tmp_path / out / "wer").read_text()
+        return printed.splitlines()[0].partition(" sub ]")[2]
+
+    assert remark("plain") == remark("out", f"--weights={tmp_path}/plain") == ""
+    assert remark("tuned", "--tune") == remark("out", f"--weights={tmp_path}/tuned") == tuned
+    assert remark("out", f"--dev={copy}") == tuned
+    (tmp_path / "rnnlm").mkdir()
+    assert remark("out") == " [WITHOUT rnnlm/]"
+
+
+def test_references_in_the_output_folder_survive(tones, tone_data, tmp_path, caplog):
+    write_files(tmp_path, {"text": ["u000 corrected by hand"]})
+    assert decode(tones, tone_data[0], tmp_path) == 255 and "text: would be lost" in caplog.text
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["u000 corrected by hand\n"]
+
+
+def test_a_data_folder_whose_name_is_not_utf8(tones, tone_data, tmp_path):
+    data = shutil.copytree(tone_data[0], tmp_path / os.fsdecode(b"caf\xe9"))
+    assert decode(tones, data, tmp_path / "out", "--print-args=false") == 0
+    assert json.loads((tmp_path / "out/wer.json").read_bytes())["data"].endswith("caf\\xe9")
+
+
 def test_transcripts_in_another_case_are_pointed_out(tones, tone_data, tmp_path, caplog):
     data = shutil.copytree(tone_data[0], tmp_path / "data")
     write_files(
@@ -213,7 +268,7 @@ def test_no_command_writes_over_a_folder_of_another_kind(tones, tone_data, tmp_p
         (chain_make_graph.main, tones.lang, source / "lm.arpa", tones.exp, lang),
     ):
         assert main([*map(str, arguments)]) == 255
-        assert "a folder of another kind" in caplog.records[-1].getMessage()
+        assert re.search("a folder of another kind|would be lost", caplog.records[-1].getMessage())
     assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
 
 

@@ -9,9 +9,14 @@ from chain.cli.chain_export import main as chain_export
 from chain.cli.chain_make_graph import main as chain_make_graph
 from chain.cli.chain_prepare_lang import main as chain_prepare_lang
 from chain.data.data_dir import DataDir
+from chain.decode.graph_dir import GraphDir
+from chain.experiment.folder import Experiment
 from chain.feat.front_end import Cmvn, FrontEnd
 from chain.feat.ivector import IvectorExtractor
-from chain.io.text import read_lines
+from chain.io.fst import read_fst
+from chain.io.text import SymbolTable, read_lines
+from chain.options import read_config
+from chain.search.weights import Weights
 from support.audio import write_files
 from support.ivectors import train_kaldi_extractor
 from support.tiny import spoken_folder
@@ -91,7 +96,80 @@ def test_an_export_is_a_model_folder_and_can_be_replaced(run, tones, tone_data, 
     )
     assert tuple(recognizer.recognize(utterance.audio)) == utterance.words
     (tmp_path / "vosk/notes.txt").touch()
-    assert export(tones, tmp_path / "vosk") == 255 and (tmp_path / "vosk/notes.txt").exists()
+    assert export(tones, tmp_path / "vosk") == 0 and (tmp_path / "vosk/notes.txt").exists()
+    (tmp_path / "vosk/conf/model.conf").write_text("--beam=9\n")
+    assert export(tones, tmp_path / "vosk") == 255
+    assert (tmp_path / "vosk/conf/model.conf").read_text() == "--beam=9\n"
+
+
+def test_model_conf_has_the_weight_and_the_silence_phones(tones, tmp_path):
+    assert export(tones, tmp_path, "--lm-weight=0.6", "--max-active=5000") == 0
+    phones = SymbolTable.read(tones.lang / "phones.txt")
+    silence = [str(id) for name, id in phones.items() if name.startswith(("SIL", "SPN"))]
+    assert read_config(tmp_path / "conf/model.conf") == {
+        "beam": "13.0",
+        "max-active": "5000",
+        "min-active": "200",
+        "lattice-beam": "6.0",
+        "acoustic-scale": "1.5",  # Vosk scales graph costs by 0.9, and 0.9 / 1.5 is the LM weight
+        "frame-subsampling-factor": "3",
+        "endpoint.silence-phones": ":".join(silence),
+    }
+
+
+def test_a_models_own_weights_are_exported_and_count_once(tones, tmp_path):
+    system = type(tones)(shutil.copytree(tones.exp, tmp_path / "exp"), tones.lang, tones.graph)
+    Weights(0.75, 0.5).write(system.exp)
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert export(system, first) == 0
+    assert chain_export([*map(str, (first, first / "graph", second))]) == 0
+    arcs = read_fst(tones.graph / "HCLG.fst").arcs
+    for folder in (first, second):
+        added = read_fst(folder / "graph/HCLG.fst").arcs["weight"] - arcs["weight"]
+        assert added == pytest.approx(0.5 * (arcs["olabel"] != 0), abs=1e-6)
+        assert read_config(folder / "conf/model.conf")["acoustic-scale"] == "1.2"
+        experiment = Experiment.open(folder)
+        assert GraphDir.read(folder / "graph", experiment).remaining(experiment.weights) == Weights(0.75, 0)
+
+
+def test_an_export_of_a_vosk_model_keeps_all_that_it_had(tones, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    assert export(tones, source) == 0
+    names = [
+        "README",
+        "conf/noisy.conf",
+        "graph/LICENSE",
+        "rescore/G.carpa",
+        "rescore/G.fst",
+        "rnnlm/final.raw",
+    ]
+    conf = [
+        "--beam=10",
+        "--acoustic-scale=1.0",
+        "--frame-subsampling-factor=3",
+        "--endpoint.silence-phones=1:2",
+    ]
+    conf += ["--endpoint.rule2.min-trailing-silence=0.4"]
+    write_files(source, {name: [name] for name in names} | {"conf/model.conf": conf})
+    assert chain_export([*map(str, (source, source / "graph", out))]) == 0
+    assert set(conf) <= set((out / "conf/model.conf").read_text().split())
+    for path in source.rglob("[!.]*"):
+        if path.is_file() and path.name != "model.conf":
+            assert (out / path.relative_to(source)).read_bytes() == path.read_bytes()
+
+
+def test_the_flat_layout_without_a_tree_is_exported_whole(tone_data, tmp_path):
+    nested, out = tmp_path / "nested", tmp_path / "out"
+    assert export(tone_system(tmp_path, FrontEnd(cmvn=Cmvn("online"))), nested) == 0
+    names = ["am/final.mdl", "am/global_cmvn.stats", "conf/mfcc.conf", "graph/phones/word_boundary.int"]
+    names += ["graph/HCLG.fst", "graph/words.txt", "graph/phones.txt"]
+    (flat := tmp_path / "flat").mkdir()
+    for name in names:
+        shutil.copy(nested / name, flat)
+    assert chain_export([str(flat), str(flat), str(out)]) == 0
+    assert all((out / name).read_bytes() == (nested / name).read_bytes() for name in names)
+    assert Experiment.open(out).has_tree_file
+    assert read_config(out / "conf/model.conf")["endpoint.rule3.min-trailing-silence"] == "1.0"
 
 
 @pytest.mark.parametrize(

@@ -108,3 +108,18 @@ def test_a_resumed_run_forgets_what_it_will_repeat(tmp_path):
     assert read_metrics(tmp_path) == records
     MetricsLog(tmp_path).rewind("training", 15)
     assert read_metrics(tmp_path) == records[:2]
+
+
+def test_phones_that_cannot_be_checked_are_refused(tiny_corpus, tiny_experiment, tmp_path):
+    shutil.copy(tiny_experiment / "final.mdl", tmp_path)
+    lang = Lang.read(shutil.copytree(tiny_corpus.lang, tmp_path / "lang"))
+    with pytest.raises(DataError, match=r"lacks phones.txt"):
+        Experiment.open(tmp_path).check_phones(lang)
+    write_files(
+        lang.directory, {"transitions_checksum": [Experiment.open(tmp_path).transition_model.checksum]}
+    )
+    Experiment.open(tmp_path).check_phones(lang)
+    fewer = prepare_lang(write_files(tmp_path, {"lexicon": ["am a m"]}) / "lexicon", tmp_path / "fewer")
+    fewer.phones.write(tmp_path / "phones.txt")
+    with pytest.raises(DataError, match=r"phones.txt: is of another model"):
+        Experiment.open(tmp_path).check_phones(fewer)

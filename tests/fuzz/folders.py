@@ -25,6 +25,7 @@ from chain.hmm.transition_model import TransitionModel
 from chain.io.conf import write_conf
 from chain.io.fst import read_fst, write_fst
 from chain.io.holders import MATRIX
+from chain.io.stream import write_object
 from chain.io.table import TableWriter
 from chain.lang.lang import Lang
 from chain.lang.prepare_lang import prepare_lang
@@ -92,6 +93,12 @@ def graph_targets():
     write_fst(Path("normalization.fst"), make_normalization_fst(den_fst))
     scores = np.random.default_rng(0).normal(size=(9, model.num_pdfs))
 
+    Path("model").mkdir()
+    write_object(Path("model/0.trans_mdl"), model.write)
+    write_object(Path("model/tree"), tree.write)
+    lang.phones.write(Path("model/phones.txt"))
+    experiment = Experiment(Path("model"))
+
     def use_lang(path):
         other = Lang.read("other_lang")
         if path.name == "L_disambig.fst":
@@ -100,7 +107,7 @@ def graph_targets():
         return lists, SupervisionCompiler(other, tree, model).compile(["am", "unheard", "три"], 20)
 
     def use_graph(path):
-        graph = GraphDir.read(Path("graph"), model)
+        graph = GraphDir.read(Path("graph"), experiment)
         lattice = graph.graph.search(scores, SearchOptions())
         return lattice and graph.best_words(lattice, Weights())
 
@@ -114,7 +121,7 @@ def graph_targets():
             files("", "lm.arpa lm.arpa lm.arpa.gz G.fst"),
             lambda path: make_hclg(lang, read_grammar(path, lang.words), tree, model),
         ),
-        "graph": Target(files("graph", "HCLG.fst HCLG.fst words.txt num_pdfs"), use_graph),
+        "graph": Target(files("graph", "HCLG.fst HCLG.fst words.txt num_pdfs phones.txt"), use_graph),
         "phone-lm": Target(
             [Path("phone_lm.fst")],
             lambda path: make_normalization_fst(make_den_fst(tree, model, read_fst(path))),
