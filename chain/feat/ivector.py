@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from chain.errors import DataError
+from chain.feat.cmvn import OnlineCmvn
 from chain.feat.ivector_model import IvectorModel, project
-from chain.feat.online_cmvn import OnlineCmvn
 from cudamatrix.jit import jit
 from cudamatrix.threads import one_blas_thread
 

@@ -21,11 +21,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chain.errors import DataError
-from chain.feat.cmvn import OnlineCmvnOptions, cmvn_stats
+from chain.feat.cmvn import OnlineCmvn, OnlineCmvnOptions, cmvn_stats
 from chain.feat.ivector import POSTERIOR_SCALE
 from chain.feat.ivector_model import IvectorModel, SpliceOptions, project
 from chain.feat.ivector_ubm import Ubm
-from chain.feat.online_cmvn import OnlineCmvn
 from cudamatrix.jit import jit
 from cudamatrix.threads import one_blas_thread, parallel_for
 
