@@ -25,7 +25,8 @@ import numpy as np
 
 from chain.errors import DataError, OptionError
 from chain.feat.cmvn import CmvnOptions, OnlineCmvnOptions, read_cmvn_stats
-from chain.feat.ivector import MIN_POSTERIOR, NUM_GSELECT, PERIOD, POSTERIOR_SCALE, IvectorExtractor
+from chain.feat.ivector import PERIOD, POSTERIOR_SCALE, IvectorExtractor
+from chain.feat.ivector_ubm import MIN_POSTERIOR, NUM_GSELECT
 from chain.feat.mfcc import MfccOptions
 from chain.io.conf import read_conf, write_conf
 from chain.io.holders import MATRIX
