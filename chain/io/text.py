@@ -11,9 +11,10 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +26,7 @@ MAX_SYMBOL_ID = 2**31 - 1
 
 _BLANKS = " \t\n\r\v\f"
 _SEPARATOR = re.compile(f"[{_BLANKS}]+")
+_SYMBOL_ID = re.compile("[0-9]{1,10}")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -72,12 +74,17 @@ def open_packed(name: Name) -> Iterator[BinaryIO]:
 
 
 def split_fields(text: str, maxsplit: int = 0) -> list[str]:
+    if not maxsplit and text.replace("\t", " ").rstrip("\n").isprintable():  # no other space is printable
+        return text.split()
     text = text.strip(_BLANKS)
     return _SEPARATOR.split(text, maxsplit) if text else []
 
 
 def read_lines(path: Name, maxsplit: int = 0) -> Iterator[tuple[int, list[str]]]:
-    """The number, from 1, and the fields of each line that is not blank. `maxsplit` is as in `re.split`."""
+    """The number, from 1, and the fields of each line that is not blank.
+
+    `maxsplit` is as in `re.split`: with -1, the one field is the line without the spaces at its ends.
+    """
     with open_unpacked(path) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
         for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_CHARACTERS), ""), 1):
@@ -102,8 +109,9 @@ def read_keyed(path: Name) -> dict[str, str]:
 
 def write_lines(path: Name, lines: Iterable[str]) -> None:
     with open_packed(path) as file:
-        for line in lines:
-            file.write(f"{line}\n".encode())
+        remaining = iter(lines)
+        while batch := list(islice(remaining, 4096)):
+            file.write("\n".join([*batch, ""]).encode())
 
 
 class SymbolTable(Mapping[str, int]):
@@ -119,21 +127,20 @@ class SymbolTable(Mapping[str, int]):
 
     @classmethod
     def read(cls, path: Name) -> "SymbolTable":
-        table = cls()
+        table, name = cls(), describe(path)
         for number, fields in read_lines(path):
-            where = f"{describe(path)}:{number}"
-            if (
-                len(fields) != 2
-                or not re.fullmatch("[0-9]{1,10}", fields[1])
-                or int(fields[1]) > MAX_SYMBOL_ID
-            ):
-                raise FormatError(f"{where}: expected a symbol and its number, such as 'hello 12'")
-            symbol, id = fields[0], int(fields[1])
-            if symbol in table._ids:
-                raise FormatError(f"{where}: the symbol {symbol} occurs twice; keep one of its lines")
-            if id in table._symbols:
-                raise FormatError(f"{where}: {symbol} and {table.symbol(id)} share the number {id}")
-            table._insert(symbol, id)
+            if len(fields) != 2 or not _SYMBOL_ID.fullmatch(fields[1]) or int(fields[1]) > MAX_SYMBOL_ID:
+                raise FormatError(f"{name}:{number}: expected a symbol and its number, such as 'hello 12'")
+            if problem := table._insert(fields[0], int(fields[1])):
+                raise FormatError(f"{name}:{number}: {problem}")
+        return table
+
+    @classmethod
+    def from_ids(cls, pairs: Iterable[tuple[str, int]], name: str = "a symbol table") -> "SymbolTable":
+        table = cls()
+        for symbol, id in pairs:
+            if problem := table._insert(symbol, id):
+                raise FormatError(f"{name}: {problem}")
         return table
 
     def write(self, path: Name) -> None:
@@ -148,9 +155,30 @@ class SymbolTable(Mapping[str, int]):
     def symbol(self, id: int) -> str:
         return self._symbols[id]
 
-    def _insert(self, symbol: str, id: int) -> None:
+    def _insert(self, symbol: str, id: int) -> str | None:
+        """Returns what is wrong, if anything."""
+        if symbol in self._ids:
+            return f"the symbol {symbol} occurs twice; keep one of its lines"
+        if id in self._symbols:
+            return f"{symbol} and {self._symbols[id]} share the number {id}"
         self._ids[symbol], self._symbols[id] = id, symbol
-        self.next_id = max(self.next_id, id + 1)
+        if id >= self.next_id:
+            self.next_id = id + 1
+        return None
+
+    # Mapping's own versions of these go through Python for each symbol.
+
+    def __contains__(self, symbol: object) -> bool:
+        return symbol in self._ids
+
+    def keys(self) -> KeysView[str]:
+        return self._ids.keys()
+
+    def values(self) -> ValuesView[int]:
+        return self._ids.values()
+
+    def items(self) -> ItemsView[str, int]:
+        return self._ids.items()
 
     def __getitem__(self, symbol: str) -> int:
         return self._ids[symbol]

@@ -1,4 +1,4 @@
-"""Word error rates."""
+"""Word error rates. In scripts without spaces, each character counts as a word."""
 
 import json
 import math
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from chain.io.text import write_lines
+from chain.text.normalize import UNSPACED, split_unspaced
 from cudamatrix.jit import jit
 
 Words = tuple[str, ...]
@@ -30,12 +31,15 @@ class Score:
     counts: np.ndarray
     num_missing: int
     remarks: tuple[str, ...] = ()
+    by_character: bool = False
 
     @classmethod
     def compute(cls, references: Mapping[str, Words], hypotheses: Mapping[str, Words]) -> "Score":
         alignments = {key: _align(words, hypotheses.get(key, ())) for key, words in references.items()}
         counts = [np.bincount([_kind(*pair) for pair in pairs], minlength=4) for pairs in alignments.values()]
-        return cls(alignments, np.array(counts).reshape(-1, 4), len(references.keys() - hypotheses.keys()))
+        num_missing = len(references.keys() - hypotheses.keys())
+        by_character = any(UNSPACED.search("".join(words)) for words in references.values())
+        return cls(alignments, np.array(counts).reshape(-1, 4), num_missing, by_character=by_character)
 
     @property
     def errors(self) -> np.ndarray:
@@ -61,7 +65,9 @@ class Score:
         """The three lines of Kaldi's compute-wer, then the confidence interval."""
         _, substitutions, insertions, deletions = self.counts.sum(axis=0)
         wrong, total = np.count_nonzero(self.errors), len(self.counts)
-        remarks = ("PARTIAL", *self.remarks) if self.num_missing else self.remarks
+        remarks = (
+            ["PARTIAL"] * bool(self.num_missing) + ["by character"] * self.by_character + [*self.remarks]
+        )
         return [
             f"%WER {self.wer:.2f} [ {self.errors.sum()} / {self.words.sum()}, {insertions} ins, "
             f"{deletions} del, {substitutions} sub ]" + "".join(f" [{remark}]" for remark in remarks),
@@ -114,6 +120,7 @@ def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
 
 
 def _align(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str | None, str | None]]:
+    reference, hypothesis = split_unspaced(reference), split_unspaced(hypothesis)
     ids: dict[str, int] = {}
     ref, hyp = ([ids.setdefault(word, len(ids)) for word in words] for words in (reference, hypothesis))
     path = _cheapest_edits(np.array(ref, np.int32), np.array(hyp, np.int32), math.isqrt(len(hyp)) + 1)

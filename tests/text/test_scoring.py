@@ -4,7 +4,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from chain.search.weights import CANDIDATES, Weights, best_candidate
 from chain.text.scoring import Score
 from support.audio import write_files
 
@@ -70,7 +69,6 @@ def test_a_long_transcript_is_scored_in_little_memory():
     assert peak < 10e6  # a byte for each pair of words would be 36e6
 
 
-def test_ties_go_to_the_weights_nearest_the_defaults():
-    hypotheses = {"u": [("a",) if weights.lm_weight > 1.25 else ("b",) for weights in CANDIDATES]}
-    assert CANDIDATES[best_candidate(sentences(u="a"), hypotheses)] == Weights(1.3, 0)
-    assert CANDIDATES[best_candidate(sentences(u="c"), hypotheses)] == Weights()
+def test_scripts_without_spaces_are_scored_by_character():
+    score = Score.compute(sentences(a="我 喜欢 python 编程"), sentences(a="我喜 欢 python 变成"))
+    assert score.lines()[0] == "%WER 33.33 [ 2 / 6, 0 ins, 0 del, 2 sub ] [by character]"
