@@ -15,7 +15,7 @@ import numpy as np
 
 from chain.errors import DataError
 from chain.fst import fst_ops
-from chain.graph.hmm_fst import add_self_loops, erase_disambig, h_transducer
+from chain.graph.hmm_fst import add_self_loops, erase_disambig, with_hmms
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
 from chain.io.folders import output_folder
@@ -29,6 +29,7 @@ from chain.options import option
 
 logger = logging.getLogger(__name__)
 
+_PUSH_TOLERANCE = 0.01  # it moves costs along paths, and changes none
 _COPIED = (
     *(
         f"{name}.{form}"
@@ -69,7 +70,7 @@ def make_graph(
     copied = [] if is_lang else [path for name in _COPIED for path in (lang.directory / "phones").glob(name)]
     maybe = [] if is_lang else ["words.txt", "phones.txt", "G.fst", *(f"phones/{name}" for name in _COPIED)]
     with output_folder(directory, "graph", ["HCLG.fst", "num_pdfs"], maybe) as folder:
-        grammar = read_grammar(grammar_path, lang.words)
+        grammar = read_grammar(grammar_path, lang.words, lang.oov)
         if opts.remove_oov and lang.oov is not None:
             grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
         _report_missing_words(grammar, lang)
@@ -105,13 +106,12 @@ def make_hclg(
 ) -> Fst:
     """Transition-ids to words."""
     graph, disambig = lexicon or decoding_lexicon(lang)
-    graph = _logged("L o G", fst_ops.compose(graph, _deterministic(grammar, lang)))
+    graph = _logged("L o G", fst_ops.connect(fst_ops.compose(graph, _deterministic(grammar, lang))))
     if graph.num_states == 0:
         raise DataError("the grammar accepts no sentence that the lexicon can pronounce")
-    graph = _logged("LG", fst_ops.push_special(fst_ops.minimize_encoded(fst_ops.determinize(graph))))
-    graph, labels = fst_ops.compose_context(graph, tree.context_width, tree.central_position, disambig)
-    graph = _logged("H o CLG", fst_ops.compose(h_transducer(labels, tree, model), graph))
-    graph = fst_ops.remove_local_epsilons(erase_disambig(fst_ops.determinize(graph), model))
+    graph = fst_ops.minimize_encoded(fst_ops.determinize(graph))
+    graph = with_hmms(_logged("LG", fst_ops.push_special(graph, _PUSH_TOLERANCE)), disambig, tree, model)
+    graph = fst_ops.remove_local_epsilons(erase_disambig(_logged("H o CLG", graph), model))
     return add_self_loops(fst_ops.minimize_encoded(graph), model)
 
 
@@ -126,7 +126,7 @@ def _deterministic(grammar: Fst, lang: Lang) -> Fst:
     choices = marked.sources.astype(np.int64) << 32 | marked.arcs["ilabel"]
     if np.diff(np.sort(choices)).all():
         return marked
-    return fst_ops.determinize(grammar)
+    return fst_ops.determinize(fst_ops.remove_epsilons(grammar, add_paths=True))
 
 
 def _logged(name: str, fst: Fst) -> Fst:

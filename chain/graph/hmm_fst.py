@@ -13,18 +13,26 @@ from chain.hmm.tree import Tree
 from chain.io.fst import Fst
 
 
-def h_transducer(labels: list[list[int]], tree: Tree, model: TransitionModel) -> Fst:
+def with_hmms(fst: Fst, disambig_phones: list[int], tree: Tree, model: TransitionModel) -> Fst:
+    """det(H o C o fst), for a deterministic `fst`. Without right context, H and C keep it so."""
+    fst, num_passed, windows = fst_ops.compose_context(
+        fst, tree.context_width, tree.central_position, disambig_phones
+    )
+    fst = fst_ops.compose(_h_transducer(num_passed, windows, tree, model), fst)
+    return fst if tree.central_position == tree.context_width - 1 else fst_ops.determinize(fst)
+
+
+def _h_transducer(num_passed: int, windows: np.ndarray, tree: Tree, model: TransitionModel) -> Fst:
     """Transition-ids to the context labels of `fst_ops.compose_context`.
 
     Every HMM starts and ends at state 0. Disambiguation symbols pass through as input labels above the
     transition-ids.
     """
-    is_window = np.array([bool(label) and max(label) > 0 for label in labels])
-    window_labels = np.flatnonzero(is_window)
-    windows = np.array([labels[i] for i in window_labels], np.int32).reshape(-1, tree.context_width)
-    disambig = np.flatnonzero(~is_window)[1:]
+    phones = windows[:, tree.central_position]
+    window_labels, windows = num_passed + np.flatnonzero(phones), windows[phones > 0]
+    disambig = np.append(np.arange(1, num_passed), num_passed + np.flatnonzero(phones == 0))
     zeros = np.zeros_like(disambig)
-    parts = [(zeros, zeros, model.num_transition_ids + 1 + np.arange(len(disambig)), disambig, zeros)]
+    parts = [(zeros, zeros, model.num_transition_ids + np.minimum(disambig, num_passed), disambig, zeros)]
 
     costs = -model.log_probs - _leaving_costs(model)[model.tuple_index]
     phones = windows[:, tree.central_position]

@@ -234,21 +234,32 @@ def _vector_layout(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return starts[:-1], in_arc
 
 
+def walk_records(reader: Reader, number: int, count_at: int, fixed: int, each: int) -> tuple[list[int], int]:
+    """The counts of the next `number` records, which are not consumed, and their length in 4-byte words.
+
+    A record has `fixed` words, its count among them at `count_at`, and `each` more for what it counts.
+    """
+    counts: list[int] = []
+    size = 0
+    while len(counts) < number:
+        reader.require(4 * (size + fixed))
+        reader.fill(8 * size)
+        have = (len(reader.buffer) - reader.position) // 4
+        with memoryview(reader.buffer)[reader.position : reader.position + 4 * have].cast("I") as words:
+            for _ in range(number - len(counts)):
+                if size + fixed > have:
+                    break
+                counts.append(count := words[size + count_at])
+                size += fixed + each * count
+    return counts, size
+
+
 def _read_vector(reader: Reader, header: Header) -> Fst:
-    # Where a state starts depends on the one before, so states are walked; arcs are moved in bulk.
-    counts, size, have = [], 0, 0
-    for _ in range(header.num_states):
-        if size + 12 > have:
-            reader.require(size + 12)
-            reader.fill(2 * size)
-            have = len(reader.buffer) - reader.position
-        (count,) = _INT64.unpack_from(reader.buffer, reader.position + size + 4)
-        if count < 0:
-            raise reader.error(f"a state claims {count} arcs; the file is damaged")
-        counts.append(count)
-        size += 12 + 16 * count
-    words, offsets = reader.array(np.int32, size // 4), offsets_of(counts)
+    counts, size = walk_records(reader, header.num_states, count_at=1, fixed=3, each=4)
+    words, offsets = reader.array(np.int32, size), offsets_of(counts)
     starts, in_arc = _vector_layout(offsets)
+    if words[starts + 2].any():
+        raise reader.error("a state claims billions of arcs; the file is damaged")
     return Fst(header.start, offsets, words[in_arc].view(ARC), words[starts].view(np.float32))
 
 

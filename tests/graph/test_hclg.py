@@ -1,5 +1,6 @@
 import gzip
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -147,7 +148,12 @@ def test_reweighting_and_epsilon_removal_keep_the_language(fst):
 
 @pytest.mark.parametrize("name, grammar", [("lattice", "an4.arpa"), ("e2e", "G.fst")])
 def test_the_language_is_that_of_kaldis_graph(golden, tmp_path, run, name, grammar):
-    run("chain-make-graph", golden / "lang", golden / "lang" / grammar, golden / name, tmp_path / "a graph")
+    (tmp_path / "exp").mkdir()
+    for path in (golden / name / "tree", golden / name / "0.trans_mdl", golden / "lang/phones.txt"):
+        shutil.copy(path, tmp_path / "exp")
+    run(
+        "chain-make-graph", golden / "lang", golden / "lang" / grammar, tmp_path / "exp", tmp_path / "a graph"
+    )
     graph, expected = read_fst(tmp_path / "a graph/HCLG.fst"), read_fst(golden / name / "HCLG.fst")
     assert_same_language(graph, expected, tolerance_per_label=ROUNDING)
     assert graph.num_arcs <= 1.05 * expected.num_arcs
