@@ -52,7 +52,7 @@ class MfccOptions:
     raw_energy: bool = option(True, "Take the energy before pre-emphasis and windowing")
     energy_floor: float = option(0.0, "Least energy", minimum=0, maximum=1e30)
     htk_compat: bool = option(False, "Put the first coefficient last, scaled as HTK does")
-    allow_downsample: bool = option(False, "Resample audio of a higher rate")
+    allow_downsample: bool = option(False, "For Kaldi; here audio of a higher rate is always resampled")
     allow_upsample: bool = option(False, "Resample audio of a lower rate")
 
     def __post_init__(self) -> None:
@@ -91,9 +91,8 @@ class MfccOptions:
         return 1 << (self.window_size - 1).bit_length() if self.round_to_power_of_two else self.window_size
 
     def accepts(self, rate: int) -> bool:
-        if rate == self.sample_frequency:
-            return True
-        return self.allow_downsample if rate > self.sample_frequency else self.allow_upsample
+        """Audio of a lower rate lacks a band that the model listens to."""
+        return rate >= self.sample_frequency or self.allow_upsample
 
     def same_features(self, other: "MfccOptions") -> bool:
         """Whether a model trained with these settings can take features made with the others."""

@@ -1,5 +1,6 @@
 """Small data folders of generated sound."""
 
+import av
 import numpy as np
 import soundfile
 
@@ -10,6 +11,18 @@ def sound(seconds=0.5, rate=16000, seed=0):
     time = np.arange(round(seconds * rate)) / rate
     tone = np.sin(2 * np.pi * rng.uniform(200, 900) * (time + 0.02 * np.sin(9 * time)))
     return (4000 * tone + rng.normal(0, 300, len(time))).astype(np.int16)
+
+
+def encode(path, samples, rate, codec, **options):
+    """Save int16 samples, (samples,) or (samples, channels), in the container that the suffix names."""
+    samples = np.ascontiguousarray(samples).reshape(len(samples), -1)
+    layout = {1: "mono", 2: "stereo"}[samples.shape[1]]
+    frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format="s16", layout=layout)
+    frame.sample_rate, frame.pts = rate, 0
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout, bit_rate=64000 * samples.shape[1])
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return path
 
 
 def write_files(folder, files):
