@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,14 @@ from chain.data.noises import synthetic_noise
 from chain.data.rooms import LEAD, apply_filter, random_room
 from chain.errors import ChainError, DataError
 from chain.feat.audio import read_audio, resample
-from chain.io.background import ordered_map
-from cudamatrix.threads import num_threads
+from chain.io.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 NOISE_SNR, BABBLE_SNR = (0.0, 20.0), (8.0, 20.0)  # dB
 _ROOM_ONLY, _NOISE_ONLY = 0.1, 0.25  # shares of the copies; the rest get both
 _BABBLE_SHARE = 0.25
-_NOISE_SECONDS, _MAX_NOISE_FILES = 3600, 720  # kept of a noise folder
+_NOISE_SECONDS, _MAX_NOISE_FILES = 1800, 400  # kept of a noise folder
 _TELEPHONE_RATE, _MU = 8000, 255
 
 
@@ -30,23 +30,21 @@ class Sounds:
     noises: tuple[np.ndarray, ...] = ()
 
 
-def read_noises(folder: Path, rate: float, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def compact(samples: np.ndarray) -> np.ndarray:
+    """A sound whose level does not matter as int16, since each process holds all of them."""
+    return np.rint(samples * (32767 / (np.abs(samples).max(initial=0) or 1))).astype(np.int16)
+
+
+def read_noises(
+    folder: Path, rate: float, rng: np.random.Generator, workers: Workers
+) -> tuple[np.ndarray, ...]:
     """An equal, random stretch of each recording under a folder. Licences and lists may lie among them."""
     if not folder.is_dir():
         raise DataError(f"--noise-dir={folder}: is not a folder")
     paths = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
     paths = [paths[number] for number in rng.permutation(len(paths))[:_MAX_NOISE_FILES]]
-
-    def stretch(item: tuple[Path, float]) -> np.ndarray:
-        try:
-            audio = read_audio(item[0])
-        except ChainError:
-            return np.zeros(0, np.float32)
-        start = item[1] * max(0, audio.seconds - (seconds := _NOISE_SECONDS / len(paths)))
-        return resample(audio.segment(start, start + seconds), audio.rate, rate).copy()
-
-    places = zip(paths, rng.random(len(paths)), strict=True)
-    stretches = list(ordered_map(stretch, places, num_threads(), 2 * num_threads()))
+    read = partial(_stretch, _NOISE_SECONDS / max(len(paths), 1), rate)
+    stretches = workers.map(read, zip(paths, rng.random(len(paths)), strict=True), len(paths))
     if not (noises := tuple(samples for samples in stretches if samples.any())):
         raise DataError(f"--noise-dir={folder}: none of its {len(paths)} files is a recording with sound")
     logger.info(
@@ -84,13 +82,23 @@ def telephone(speech: np.ndarray, rate: float, rng: np.random.Generator) -> np.n
     return np.pad(heard, (0, len(speech) - len(heard)))
 
 
+def _stretch(seconds: float, rate: float, place: tuple[Path, float]) -> np.ndarray:
+    try:
+        audio = read_audio(place[0], end=_NOISE_SECONDS)
+    except ChainError:
+        return np.zeros(0, np.int16)
+    start = place[1] * max(0, audio.seconds - seconds)
+    return compact(resample(audio.segment(start, start + seconds), audio.rate, rate))
+
+
 def _noise(
     length: int, rate: float, sounds: Sounds, rng: np.random.Generator
 ) -> tuple[np.ndarray, tuple[float, float]]:
     """A noise, and the range of signal-to-noise ratios that suits it."""
 
     def looped(clip: np.ndarray) -> np.ndarray:
-        return np.resize(np.roll(clip, rng.integers(max(len(clip), 1))), length)
+        start = rng.integers(max(len(clip), 1))
+        return np.resize(np.append(clip[start:][:length], clip[:start][:length]), length).astype(np.float32)
 
     if sounds.noises and rng.random() < 0.5:
         return looped(sounds.noises[rng.integers(len(sounds.noises))]), NOISE_SNR

@@ -1,7 +1,7 @@
 """Kaldi's data folder. Each file has one line a key, in any order:
 
 wav.scp         RECORDING  path, or a command that ends in |
-segments        UTTERANCE  RECORDING START END      in seconds; without it, recordings are utterances
+segments        UTTERANCE  RECORDING START END [CHANNEL]     in seconds; without it, recordings are utterances
 feats.scp       UTTERANCE  archive:offset
 text            UTTERANCE  WORD ...
 utt2spk         UTTERANCE  SPEAKER                  without it, each utterance is its own speaker
@@ -10,6 +10,7 @@ conf/mfcc.conf  the settings that feats.scp was made with
 
 import dataclasses
 import math
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Utterance:
     recording: str | None = None
     start: float = 0.0
     end: float | None = None
+    channel: int | None = None
     perturbation: Perturbation = Perturbation()
 
     @property
@@ -108,10 +110,12 @@ class DataDir:
             if speakers and not speakers.get(key):
                 problems.append(Problem(NO_SPEAKER, key, "not in utt2spk"))
             words = tuple(map(sys.intern, split_fields(text[key]))) if key in text else None
-            recording, start, end = sources.get(key, (None, 0.0, None))
+            recording, start, end, channel = sources.get(key, (None, 0.0, None, None))
             audio = wavs[recording] if recording else None
             speaker = speakers.get(key) or key
-            utterances.append(Utterance(key, speaker, words, audio, features.get(key), recording, start, end))
+            utterances.append(
+                Utterance(key, speaker, words, audio, features.get(key), recording, start, end, channel)
+            )
         if not utterances:
             raise DataError(f"{path}: no utterances; a data folder needs lines in wav.scp or feats.scp")
         conf = path / "conf/mfcc.conf"
@@ -125,6 +129,13 @@ class DataDir:
         wanted = set(keys)
         return dataclasses.replace(self, utterances=tuple(u for u in self.utterances if u.key in wanted))
 
+    def with_channel(self, channel: int) -> "DataDir":
+        """For the utterances whose segment names none."""
+        changed = (
+            u if u.channel is not None else dataclasses.replace(u, channel=channel) for u in self.utterances
+        )
+        return dataclasses.replace(self, utterances=tuple(changed))
+
     def write(self, folder: Path) -> None:
         """Write the text files that describe the audio, transcripts and speakers into a new folder."""
         spk2utt: dict[str, list[str]] = {}
@@ -137,11 +148,19 @@ class DataDir:
             "utt2spk": {u.key: u.speaker for u in self.utterances},
             "spk2utt": {speaker: " ".join(keys) for speaker, keys in spk2utt.items()},
         }
-        if any((u.recording, u.start, u.end) != (u.key, 0.0, None) for u in with_audio):
-            files["segments"] = {u.key: f"{u.recording} {u.start} {u.end or -1}" for u in with_audio}
+        if any((u.recording, u.start, u.end, u.channel) != (u.key, 0.0, None, None) for u in with_audio):
+            files["segments"] = {
+                u.key: f"{u.recording} {u.start} {u.end or -1} {'' if u.channel is None else u.channel}"
+                for u in with_audio
+            }
         for name, entries in files.items():
             if entries:
                 write_lines(folder / name, (f"{key} {entries[key]}".rstrip(" ") for key in sorted(entries)))
+
+
+def fits_on_a_line(path: str) -> bool:
+    """Whether a path can stand in wav.scp or feats.scp, which are UTF-8."""
+    return not re.search("[\n\r\udc80-\udcff]", path)
 
 
 def _read_file(path: Path, problems: list[Problem]) -> dict[str, str]:
@@ -156,14 +175,15 @@ def _read_file(path: Path, problems: list[Problem]) -> dict[str, str]:
 
 def _audio_sources(
     wavs: dict[str, str], segments: dict[str, str], problems: list[Problem]
-) -> dict[str, tuple[str, float, float | None]]:
-    """The recording, start and end of each utterance."""
+) -> dict[str, tuple[str, float, float | None, int | None]]:
+    """The recording, start, end and channel of each utterance."""
     if not segments or not wavs:
-        return {key: (key, 0.0, None) for key, name in wavs.items() if name}
+        return {key: (key, 0.0, None, None) for key, name in wavs.items() if name}
     sources = {}
     for key, rest in sorted(segments.items()):
         try:
-            recording, start_text, end_text = split_fields(rest)
+            recording, start_text, end_text, *channels = split_fields(rest, maxsplit=3)
+            channel = int(channels[0]) if channels else -1
             start, end = float(start_text), float(end_text)
         except ValueError:
             problems.append(Problem(BAD_SEGMENT, key, f"found {rest[:60]!r}"))
@@ -173,5 +193,5 @@ def _audio_sources(
         elif not (math.isfinite(start + end) and start >= 0 and (end > start or end == -1)):
             problems.append(Problem(BAD_SEGMENT, key, f"from {start_text} to {end_text} s"))
         else:
-            sources[key] = (recording, start, None if end == -1 else end)
+            sources[key] = (recording, start, None if end == -1 else end, None if channel < 0 else channel)
     return sources

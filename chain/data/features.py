@@ -1,31 +1,27 @@
-"""A data folder's features, computed or read on all cores and streamed in a fixed order.
-
-The order is that of the keys, except that the segments and perturbed copies of one recording come together,
-so that each recording is read once. Dither follows from the seed and the key alone.
-"""
+"""From the raw features that the check gives to the network's input."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from chain.data.augment import keyed_generator
-from chain.data.corruption import Sounds, corrupt, read_noises, telephone
+from chain.data.corruption import Sounds
 from chain.data.data_dir import DataDir, Utterance
-from chain.errors import DataError
-from chain.feat.audio import Audio, read_audio, resample
+from chain.data.reading import AudioReader, AudioTask, copy_features, read_features
+from chain.errors import ChainError, DataError
+from chain.feat.audio import Audio
 from chain.feat.cmvn import apply_cmvn, apply_online_cmvn, cmvn_stats
 from chain.feat.front_end import FrontEnd, IvectorArchive
 from chain.feat.ivector import PERIOD, IvectorExtractor
-from chain.feat.mfcc import MfccOptions, compute_mfcc
+from chain.feat.mfcc import MfccOptions
 from chain.io.background import ordered_map
-from chain.io.holders import MATRIX
-from chain.io.table import EntryLoader
 from cudamatrix.threads import num_threads
 
 T = TypeVar("T")
@@ -45,65 +41,61 @@ class NetworkInput:
         return self.ivectors[min(frame // self.ivector_period, len(self.ivectors) - 1)]
 
 
-def map_sources(function: Callable[[list[Utterance]], list[T]], data: DataDir) -> Iterator[T]:
-    """Call `function`, on all cores, with each group of utterances that come from one file or pipe."""
-    groups = defaultdict(list)
-    for utterance in data.utterances:
-        groups[utterance.features if data.has_features else utterance.audio].append(utterance)
-    for results in ordered_map(function, groups.values(), num_threads(), 2 * num_threads()):
-        yield from results
+class RawFeatures:
+    """Features before any normalisation, which `check_data(keep=raw.add)` gathers. Threads may read them.
 
+    They take 58 MB an hour, in a nameless file that goes with this object. `folder` chooses its disk.
+    """
 
-def map_features(
-    function: Callable[[Utterance, np.ndarray], T], data: DataDir, mfcc: MfccOptions | None, seed: int
-) -> Iterator[T]:
-    """Call `function`, on all cores, with each utterance of checked data and its raw features."""
+    def __init__(self, folder: Path | None = None) -> None:
+        self.utterances: list[Utterance] = []
+        self._folder = folder or tempfile.gettempdir()
+        self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
+        self._descriptor, name = tempfile.mkstemp(dir=folder)
+        os.unlink(name)
+        weakref.finalize(self, os.close, self._descriptor)
 
-    sounds = Sounds() if mfcc is None else _sounds(data, mfcc.sample_frequency, seed)
+    def add(self, utterance: Utterance, features: np.ndarray) -> None:
+        self.utterances.append(utterance)
+        try:
+            with open(self._descriptor, "wb", closefd=False) as file:
+                self._places[utterance.key] = file.tell(), features.shape
+                file.write(np.ascontiguousarray(features, np.float32).data)
+        except OSError as error:
+            raise ChainError(f"{self._folder}: cannot keep the features: {error.strerror}") from None
 
-    def process(group: list[Utterance]) -> list[T]:
-        if data.has_features:
-            return [function(u, read_features(u)) for u in group]
-        assert mfcc is not None and group[0].audio is not None
-        audio = read_audio(group[0].audio)
-        return [function(u, features_from_audio(u, audio, mfcc, seed, sounds)) for u in group]
+    def __getitem__(self, key: str) -> np.ndarray:
+        offset, shape = self._places[key]
+        features = np.empty(shape, np.float32)
+        os.preadv(self._descriptor, [features.data], offset)
+        return features
 
-    threadpool_limits(1, "blas")  # our threads divide the work, and results do not depend on their number
-    return map_sources(process, data)
+    def map(self, function: Callable[[Utterance, np.ndarray], T]) -> Iterator[T]:
+        """On all cores, in the order of `utterances`."""
+        return ordered_map(
+            lambda u: function(u, self[u.key]), self.utterances, num_threads(), 2 * num_threads()
+        )
 
+    def speaker_stats(self) -> dict[str, np.ndarray]:
+        return _totals(self.map(lambda u, features: (u.speaker, cmvn_stats(features))))
 
-def _sounds(data: DataDir, rate: float, seed: int) -> Sounds:
-    if not (noisy := [u for u in data.utterances if u.perturbation.is_noisy]):
-        return Sounds()
+    def with_global_stats(self, front_end: FrontEnd) -> FrontEnd:
+        """The front end, with statistics from this training set if it normalises online and has none yet."""
+        if front_end.cmvn.mode != "online" or front_end.cmvn.global_stats is not None:
+            return front_end
+        stats = np.sum(list(self.speaker_stats().values()), axis=0)
+        return dataclasses.replace(front_end, cmvn=dataclasses.replace(front_end.cmvn, global_stats=stats))
 
-    def voice(group: list[Utterance]) -> list[np.ndarray]:
-        audio = read_audio(f"{group[0].audio}")
-        return [resample(audio.segment(u.start, u.end)[: 15 * audio.rate], audio.rate, rate) for u in group]
-
-    chosen = keyed_generator(seed, "babble", "").permutation(len(noisy))[:100]
-    voices = map_sources(voice, data.subset(noisy[number].key for number in chosen))
-    folder = noisy[0].perturbation.noise_dir
-    noises = read_noises(folder, rate, keyed_generator(seed, "noises", "")) if folder else ()
-    return Sounds(tuple(voices), noises)
-
-
-def read_features(utterance: Utterance) -> np.ndarray:
-    assert utterance.features is not None
-    with closing(EntryLoader(MATRIX)) as loader:
-        return loader.load(utterance.features)
-
-
-def features_from_audio(
-    utterance: Utterance, audio: Audio, mfcc: MfccOptions, seed: int, sounds: Sounds | None = None
-) -> np.ndarray:
-    """Speed s plays the samples s times as fast, which changes tempo and pitch alike."""
-    change, key, rate = utterance.perturbation, utterance.key, mfcc.sample_frequency
-    samples = resample(audio.segment(utterance.start, utterance.end), audio.rate * change.speed, rate)
-    if change.is_noisy:
-        samples = corrupt(samples, rate, sounds or Sounds(), keyed_generator(seed, "noise", key))
-    if change.is_telephone:
-        samples = telephone(samples, rate, keyed_generator(seed, "telephone", key))
-    return compute_mfcc(samples * np.float32(change.volume), mfcc, keyed_generator(seed, "dither", key))
+    def network_inputs(self, front_end: FrontEnd) -> Iterator[NetworkInput]:
+        stats = self.speaker_stats() if front_end.cmvn.mode == "speaker" else {}
+        inputs = self.map(lambda u, features: network_input(u, features, front_end, stats.get(u.speaker)))
+        if not isinstance(archive := front_end.ivectors, IvectorArchive):
+            yield from inputs
+            return
+        with archive.open() as table:
+            for item in inputs:
+                ivectors = table[item.utterance.key]
+                yield dataclasses.replace(item, ivectors=ivectors, ivector_period=archive.period)
 
 
 def network_input(
@@ -123,34 +115,51 @@ def network_input(
     return NetworkInput(utterance, features, ivectors)
 
 
-def network_inputs(data: DataDir, front_end: FrontEnd, seed: int = 0) -> Iterator[NetworkInput]:
-    """What the network sees of each utterance of checked data. Per-speaker CMVN takes two passes."""
-    stats = speaker_stats(data, front_end.mfcc, seed) if front_end.cmvn.mode == "speaker" else {}
-
-    def prepare(utterance: Utterance, features: np.ndarray) -> NetworkInput:
-        return network_input(utterance, features, front_end, stats.get(utterance.speaker))
-
-    inputs = map_features(prepare, data, front_end.mfcc, seed)
-    if not isinstance(archive := front_end.ivectors, IvectorArchive):
-        yield from inputs
-        return
-    with archive.open() as table:
-        for item in inputs:
-            yield dataclasses.replace(item, ivectors=table[item.utterance.key], ivector_period=archive.period)
-
-
-def speaker_stats(data: DataDir, mfcc: MfccOptions | None, seed: int) -> dict[str, np.ndarray]:
+def _totals(entries: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
     totals: dict[str, np.ndarray] = {}
-    for speaker, stats in map_features(
-        lambda u, features: (u.speaker, cmvn_stats(features)), data, mfcc, seed
-    ):
+    for speaker, stats in entries:
         totals[speaker] = stats + totals.get(speaker, 0)
     return totals
 
 
+# The functions below read the data a second time. They go once their callers take features from the check.
+
+
+def _read_again(data: DataDir, mfcc: MfccOptions | None, seed: int) -> RawFeatures:
+    raw, copies = RawFeatures(), {u.key: u for u in data.utterances}
+    if data.has_features or mfcc is None:
+        for utterance in data.utterances:
+            raw.add(utterance, read_features(utterance))
+        return raw
+    with closing(AudioReader(data)) as reader:
+        for reading in reader.read(data, AudioTask(mfcc, seed, may_upsample=True)):
+            if not reading.is_usable:
+                raise DataError(f"{reading.key}: {reading.problems[0].detail}")
+            for key, features in reading.features.items():
+                raw.add(copies[key], features)
+    return raw
+
+
+def map_features(
+    function: Callable[[Utterance, np.ndarray], T], data: DataDir, mfcc: MfccOptions | None, seed: int
+) -> Iterator[T]:
+    return _read_again(data, mfcc, seed).map(function)
+
+
+def network_inputs(data: DataDir, front_end: FrontEnd, seed: int = 0) -> Iterator[NetworkInput]:
+    return _read_again(data, front_end.mfcc, seed).network_inputs(front_end)
+
+
+def speaker_stats(data: DataDir, mfcc: MfccOptions | None, seed: int) -> dict[str, np.ndarray]:
+    return _read_again(data, mfcc, seed).speaker_stats()
+
+
 def with_global_stats(data: DataDir, front_end: FrontEnd, seed: int = 0) -> FrontEnd:
-    """The front end, with statistics from this training set if it normalises online and has none yet."""
     if front_end.cmvn.mode != "online" or front_end.cmvn.global_stats is not None:
         return front_end
-    stats = np.sum(list(speaker_stats(data, front_end.mfcc, seed).values()), axis=0)
-    return dataclasses.replace(front_end, cmvn=dataclasses.replace(front_end.cmvn, global_stats=stats))
+    return _read_again(data, front_end.mfcc, seed).with_global_stats(front_end)
+
+
+def features_from_audio(utterance: Utterance, audio: Audio, mfcc: MfccOptions, seed: int) -> np.ndarray:
+    segment = Audio(audio.segment(utterance.start, utterance.end), audio.rate)
+    return copy_features([utterance], segment, mfcc, seed, Sounds())[utterance.key]

@@ -155,7 +155,7 @@ def _blocks(
         for block in media.blocks(size or round(_LIVE_SECONDS * media.rate), start):
             if not np.abs(block).max() <= _MAX_OVERLOAD * INT16_SCALE:
                 raise DataError(
-                    f"{label}: some samples are NaN or far beyond full scale; save floats in the range -1 to 1"
+                    f"{label}: some samples are NaN or far beyond full scale; floats must be from -1 to 1"
                 )
             if (channel or 0) >= (count := len(block)):
                 raise DataError(f"{label}: has no channel {channel}; its {count} are counted from 0")

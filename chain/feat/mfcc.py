@@ -5,7 +5,7 @@ Each frame x of the signal is dithered, centred, pre-emphasised (x[i] -= p x[i-1
     features = lifter * DCT(log(mel_banks |FFT(x)|^2))
 
 where the banks are triangles, evenly spaced on the scale mel(f) = 1127 ln(1 + f / 700). Every step is one
-NumPy call over a block of frames. Those release the interpreter lock, so threads use all cores.
+NumPy call over a block of frames.
 """
 
 import dataclasses
@@ -19,12 +19,20 @@ import numpy as np
 from chain.errors import OptionError
 from chain.feat.audio import MAX_RATE, MIN_RATE
 from chain.io.conf import read_conf
-from chain.options import option
+from chain.options import group, option
+from cudamatrix.threads import one_blas_thread
 
 _BLOCK_FRAMES = 256  # keeps a block's intermediate arrays in the cache
 _NOISE_WINDOWS = 32
 _EPSILON = float(np.finfo(np.float32).eps)
-_WITHOUT_EFFECT = ("vtln-low", "vtln-high", "debug-mel", "max-feature-vectors")
+_WITHOUT_EFFECT = (
+    "vtln-low",
+    "vtln-high",
+    "debug-mel",
+    "max-feature-vectors",
+    "output-format",
+    "min-duration",
+)
 
 Window = Literal["povey", "hamming", "hanning", "sine", "blackman", "rectangular"]
 
@@ -54,6 +62,8 @@ class MfccOptions:
     htk_compat: bool = option(False, "Put the first coefficient last, scaled as HTK does")
     allow_downsample: bool = option(False, "For Kaldi; here audio of a higher rate is always resampled")
     allow_upsample: bool = option(False, "Resample audio of a lower rate")
+    # It describes the recordings and not the model, so it is read but never written.
+    channel: int | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.num_ceps > self.num_mel_bins:
@@ -66,7 +76,12 @@ class MfccOptions:
 
     @classmethod
     def read(cls, path: Path) -> "MfccOptions":
-        return read_conf(path, cls(), ignored=_WITHOUT_EFFECT)
+        file = read_conf(path, _MfccFile(), ignored=_WITHOUT_EFFECT)
+        if file.subtract_mean or file.vtln_warp != 1:
+            raise OptionError(
+                f"{path}: --subtract-mean and --vtln-warp are not computed here; supply feats.scp"
+            )
+        return dataclasses.replace(file.mfcc, channel=None if file.channel < 0 else file.channel)
 
     @classmethod
     def high_resolution(cls, rate: int) -> "MfccOptions":
@@ -96,7 +111,7 @@ class MfccOptions:
 
     def same_features(self, other: "MfccOptions") -> bool:
         """Whether a model trained with these settings can take features made with the others."""
-        free = {"dither": 0, "allow_downsample": False, "allow_upsample": False}
+        free = {"dither": 0, "allow_downsample": False, "allow_upsample": False, "channel": None}
         return dataclasses.asdict(self) | free == dataclasses.asdict(other) | free
 
     def num_frames(self, num_samples: int) -> int:
@@ -105,6 +120,17 @@ class MfccOptions:
         return (num_samples + self.window_shift // 2) // self.window_shift
 
 
+@dataclass(frozen=True)
+class _MfccFile:
+    """mfcc.conf may also hold the options of the program compute-mfcc-feats."""
+
+    mfcc: MfccOptions = group(MfccOptions())
+    channel: int = option(-1, "", minimum=-1)
+    subtract_mean: bool = option(False, "")
+    vtln_warp: float = option(1.0, "")
+
+
+@one_blas_thread
 def compute_mfcc(samples: np.ndarray, opts: MfccOptions, rng: np.random.Generator) -> np.ndarray:
     """float32 (frames, num_ceps) from samples on the scale of 16-bit integers. `rng` makes the dither."""
     features = np.empty((opts.num_frames(len(samples)), opts.num_ceps), np.float32)

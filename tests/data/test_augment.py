@@ -8,13 +8,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from chain.data.augment import AugmentOptions, perturb
 from chain.data.corruption import Sounds, corrupt, read_noises, telephone
 from chain.data.data_dir import DataDir
-from chain.data.features import network_inputs
 from chain.data.noises import synthetic_noise
 from chain.data.rooms import LEAD, apply_filter, random_room
 from chain.errors import DataError, OptionError
 from chain.feat.front_end import FrontEnd
-from chain.feat.mfcc import MfccOptions
-from support.audio import audio_folder, sound
+from chain.io.workers import Workers
+from support.audio import audio_folder, network_inputs, sound
 
 
 def white(length, seed=0):
@@ -74,11 +73,11 @@ def test_telephone_keeps_only_its_band():
 def test_noise_folder_is_heard(tmp_path):
     (tmp_path / "LICENSE").write_text("Free to use")
     with pytest.raises(DataError, match="none of its 1 files"):
-        read_noises(tmp_path, 16000, np.random.default_rng(0))
+        read_noises(tmp_path, 16000, np.random.default_rng(0), Workers(0))
     (tmp_path / "more").mkdir()
     soundfile.write(tmp_path / "more/whistle.flac", 0.1 * np.sin(np.arange(48000) * np.pi / 4), 48000)
     sounds, speech = (
-        Sounds(noises=read_noises(tmp_path, 16000, np.random.default_rng(0))),
+        Sounds(noises=read_noises(tmp_path, 16000, np.random.default_rng(0), Workers(0))),
         sound(1).astype("f"),
     )
     copies = [corrupt(speech, 16000, sounds, np.random.default_rng(seed)) for seed in range(40)]
@@ -88,8 +87,8 @@ def test_noise_folder_is_heard(tmp_path):
 
 
 def test_copies_have_the_frames_of_their_clean_one_and_leave_it_alone(tmp_path):
-    def features(data):
-        inputs = network_inputs(data, FrontEnd(MfccOptions.high_resolution(16000)))
+    def features(copies):
+        inputs = network_inputs(data, FrontEnd(), perturb=lambda _: copies)
         return {item.utterance.key: item.features for item in inputs}
 
     data = DataDir.read(audio_folder(tmp_path, count=3))

@@ -1,4 +1,5 @@
 import dataclasses
+import zlib
 
 import numpy as np
 import pytest
@@ -9,11 +10,9 @@ from chain.data.data_dir import DataDir
 from chain.errors import DataError
 from chain.feat.front_end import FrontEnd, IvectorArchive
 from chain.feat.mfcc import MfccOptions
-from chain.io.holders import MATRIX
-from chain.io.table import TableWriter
 from chain.lang.lang import Lang
 from chain.lang.prepare_lang import prepare_lang
-from support.audio import audio_folder, sound, write_files
+from support.audio import audio_folder, sound, write_files, write_matrices
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +25,6 @@ def lang(tmp_path_factory):
 def check(folder, front_end=None, lang=None, **opts):
     data, report = DataDir.read(folder), folder / "skipped.txt"
     return check_data(data, front_end or FrontEnd(), CheckOptions(**opts), lang=lang, report=report)
-
-
-def write_matrices(folder, name, matrices):
-    with TableWriter(f"ark,scp:{folder}/{name}.ark,{folder}/{name}.scp", MATRIX) as writer:
-        for key, matrix in matrices.items():
-            writer.write(key, matrix)
 
 
 @pytest.fixture
@@ -53,25 +46,25 @@ def test_every_problem_is_reported_once_and_listed(messy, lang, caplog):
     assert (
         list(checked.num_frames)
         == [u.key for u in checked.data.utterances]
-        == [f"u{n:02d}" for n in range(7, 14)]
+        == [f"u{n:02d}" for n in (7, *range(9, 14))]
     )
-    assert (checked.num_frames["u07"], checked.num_frames["u08"]) == (48, 23)
+    assert checked.num_frames["u07"] == 48
     for expected in (
         "2 unreadable utterances, skipped: u00",
-        "u02 (8000 Hz, not 16000); convert them, or pass --resample=true",
+        "u02 (8000 Hz, not 16000); they lack a band; pass --resample=true",
         "shorter than one frame, skipped: u03",
         "without a transcript, skipped: u04",
         "empty transcripts, skipped: u05",
         "u06 (18 phones in 16 output frames)",
         "several channels, used: u07",
-        "cut-off audio files, used: u08",
+        "cut-off or damaged audio files, skipped: u08",
         "outside the lexicon, read as <UNK>: Zebra (1)",
         "without audio, skipped: u14",
-        "8 of 15 utterances (0.001 hours) are unusable",
+        "9 of 15 utterances (0.001 hours) are unusable",
     ):
         assert caplog.text.count(expected) == 1, expected
     listed = [line.split()[0] for line in (messy / "skipped.txt").read_text().splitlines()]
-    assert listed == list(checked.skipped) == ["u00", "u01", "u02", "u03", "u04", "u05", "u06", "u14"]
+    assert listed == list(checked.skipped) == ["u00", "u01", "u02", "u03", "u04", "u05", "u06", "u08", "u14"]
 
 
 def test_many_problems_stop_the_run_with_all_of_them(messy, lang):
@@ -112,12 +105,48 @@ def test_a_duplicate_key_alone_stops_the_run(tmp_path, caplog):
     assert "text:3" in caplog.text
 
 
-def test_audio_is_resampled_only_on_request(tmp_path):
-    model = FrontEnd(MfccOptions.high_resolution(8000))
-    with pytest.raises(DataError, match="4 utterances at another sample rate"):
-        check(audio_folder(tmp_path), model)
+def test_only_upsampling_needs_an_option(tmp_path):
+    assert check(audio_folder(tmp_path), FrontEnd(MfccOptions.high_resolution(8000))).num_frames["u00"] == 48
+    model = FrontEnd(MfccOptions.high_resolution(32000))
+    with pytest.raises(DataError, match="4 utterances at a lower sample rate"):
+        check(tmp_path, model)
     assert check(tmp_path, model, resample=True).num_frames["u00"] == 48
-    assert not check(tmp_path, FrontEnd(dataclasses.replace(model.mfcc, allow_downsample=True))).skipped
+    assert not check(tmp_path, FrontEnd(dataclasses.replace(model.mfcc, allow_upsample=True))).skipped
+
+
+@pytest.mark.parametrize(
+    "rates, expected", [((44100, 48000, 16000, 8000, 8000), 16000), ((8000, 8000, 48000), 8000)]
+)
+def test_a_new_model_takes_the_commonest_rate_up_to_16_khz(tmp_path, rates, expected):
+    audio_folder(tmp_path, count=len(rates))
+    for number, rate in enumerate(rates):
+        soundfile.write(tmp_path / f"u{number:02d}.wav", sound(rate=rate), rate)
+    assert check(tmp_path, max_skipped=1).front_end.mfcc == MfccOptions.high_resolution(expected)
+
+
+def test_segments_before_a_cut_are_used(tmp_path):
+    path = audio_folder(tmp_path, count=1, seconds=2) / "u00.wav"
+    path.write_bytes(path.read_bytes()[:32044])
+    write_files(tmp_path, {"segments": ["a u00 0 0.9", "b u00 0.9 1.1"], "text": [], "utt2spk": []})
+    checked = check(tmp_path)
+    assert list(checked.num_frames) == ["a"] and "intact up to 1.00 s" in checked.skipped["b"]
+
+
+def test_silence_is_decoded_but_not_trained_on(tmp_path, lang):
+    soundfile.write(audio_folder(tmp_path) / "u00.wav", 0 * sound(), 16000)
+    soundfile.write(tmp_path / "u01.wav", sound() / 32768**2, 16000, "FLOAT")
+    assert list(check(tmp_path).skipped) == ["u01"]
+    assert list(check(tmp_path, lang=lang, max_skipped=1).skipped) == ["u00", "u01"]
+
+
+def test_a_channel_is_named_by_a_segment_an_option_or_mfcc_conf(tmp_path):
+    first, second = list(check(audio_folder(tmp_path / "mono", count=2)).checksums.values())
+    soundfile.write(tmp_path / "call.wav", np.column_stack([sound(seed=0), sound(seed=1)]), 16000)
+    files = {"wav.scp": [f"call {tmp_path}/call.wav"], "segments": ["a call 0 -1 0", "b call 0 -1"]}
+    write_files(tmp_path, files | {"mfcc.conf": ["--channel=1", "--subtract-mean=false"]})
+    assert first == zlib.crc32(sound(seed=0).astype(np.float32))  # as stored runs have it
+    assert check(tmp_path, channel=1).checksums == {"a": first, "b": second}
+    assert check(tmp_path, FrontEnd(MfccOptions.read(tmp_path / "mfcc.conf"))).checksums["b"] == second
 
 
 def test_checksums_follow_the_samples(tmp_path):
@@ -169,13 +198,3 @@ def test_a_cut_off_archive_stops_the_run(tmp_path):
     (tmp_path / "feats.ark").write_bytes((tmp_path / "feats.ark").read_bytes()[:-9])
     with pytest.raises(DataError, match=r"such as u19 \(.*feats\.ark.*ends early.*byte \d+"):
         check(tmp_path, max_skipped=1)
-
-
-def test_features_of_other_settings_are_set_aside_or_refused(tmp_path):
-    write_matrices(audio_folder(tmp_path, count=1), "feats", {"u00": np.ones((48, 13))})
-    write_files(tmp_path, {"conf/mfcc.conf": ["--num-ceps=13"]})
-    model = FrontEnd(MfccOptions.high_resolution(16000))
-    assert (check(tmp_path).feature_dim, check(tmp_path, model).feature_dim) == (13, 40)
-    (tmp_path / "wav.scp").unlink()
-    with pytest.raises(DataError, match=r"mfcc\.conf: differs from the model's"):
-        check(tmp_path, model)

@@ -4,6 +4,11 @@ import av
 import numpy as np
 import soundfile
 
+from chain.data.check import CheckOptions, check_data
+from chain.data.features import RawFeatures
+from chain.io.holders import MATRIX
+from chain.io.table import TableWriter
+
 
 def sound(seconds=0.5, rate=16000, seed=0):
     """int16: a tone with a wandering pitch, in noise."""
@@ -33,6 +38,12 @@ def write_files(folder, files):
     return folder
 
 
+def write_matrices(folder, name, matrices):
+    with TableWriter(f"ark,scp:{folder}/{name}.ark,{folder}/{name}.scp", MATRIX) as writer:
+        for key, matrix in matrices.items():
+            writer.write(key, matrix)
+
+
 def audio_folder(folder, count=4, seconds=0.5, rate=16000, words="a b"):
     """Utterances u00, u01, ... of two speakers."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,3 +67,15 @@ def golden_folder(golden, folder):
     ]
     files["mfcc.conf"] = [*(golden / "feats/mfcc.conf").read_text().splitlines(), "--dither=0"]
     return write_files(folder, files)
+
+
+def checked_features(data, front_end, opts=None, **keywords):
+    """The result of the check, and the raw features that it gave."""
+    raw = RawFeatures()
+    return check_data(data, front_end, opts or CheckOptions(), keep=raw.add, **keywords), raw
+
+
+def network_inputs(data, front_end, **keywords):
+    """What a network with this front end sees of each usable utterance."""
+    checked, raw = checked_features(data, front_end, **keywords)
+    return list(raw.network_inputs(raw.with_global_stats(checked.front_end)))

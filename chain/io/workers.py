@@ -1,0 +1,113 @@
+"""`map` in new Python processes, for work that holds the interpreter too often for threads.
+
+The processes are not forked, since the caller may have threads, a GPU or MPI, and they do not import the
+caller's script, as those of `multiprocessing` would. One ends when its socket closes, so none outlives a
+killed parent.
+"""
+
+import os
+import pickle
+import queue
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+from chain.errors import ChainError
+from chain.io.background import ordered_map
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PROGRAM = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[2:]; "
+    "from chain.io.workers import serve; serve(int(sys.argv[1]))"
+)
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": f"{32 << 20}",  # or each of NumPy's temporaries gets fresh pages
+    "MALLOC_TRIM_THRESHOLD_": f"{128 << 20}",
+}
+
+
+class Workers(ExitStack):
+    """Use it in a `with` block. With no processes, the calling one does the work."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for _ in range(count):
+            self.callback((worker := _Worker()).stop)
+            self._idle.put(worker)
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], depth: int) -> Generator[R, None, None]:
+        """The results in order, `depth` ahead at most. Each process is sent `function` once."""
+        if not self.count:
+            yield from map(function, items)
+            return
+        pickled = pickle.dumps(function, pickle.HIGHEST_PROTOCOL)
+
+        def call(item: T) -> R:
+            worker = self._idle.get()
+            try:
+                return worker.call(pickled, item)
+            finally:
+                self._idle.put(worker)
+
+        yield from ordered_map(call, items, self.count, depth)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)]
+            self._process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], env=os.environ | _ENVIRONMENT
+            )
+            self._channel = ours.makefile("rwb")
+        self._function: bytes | None = None
+
+    def call(self, function: bytes, item: object) -> Any:
+        try:
+            _send(self._channel, (None if function is self._function else function, item))
+            self._function = function
+            result, error = pickle.load(self._channel)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise ChainError(f"{item}: its worker process died; the machine may be out of memory") from None
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        with suppress(OSError):
+            self._channel.close()
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    with suppress(EOFError, OSError, pickle.UnpicklingError), socket.socket(fileno=descriptor) as connection:
+        channel = connection.makefile("rwb")
+        while True:
+            pickled, item = pickle.load(channel)
+            if pickled is not None:
+                function = pickle.loads(pickled)
+            try:
+                outcome: tuple = function(item), None
+            except Exception as error:
+                error.add_note(traceback.format_exc())
+                outcome = None, error
+            _send(channel, outcome)
+    os._exit(0)
+
+
+def _send(channel: Any, value: object) -> None:
+    pickle.dump(value, channel, pickle.HIGHEST_PROTOCOL)
+    channel.flush()
