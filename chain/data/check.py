@@ -40,7 +40,7 @@ TOO_SHORT = Kind("utterances too short for their words", "check their transcript
 @dataclass(frozen=True)
 class CheckOptions:
     resample: bool = option(False, "Accept audio below the model's sample rate")
-    channel: int | None = option(None, "Read only this channel, from 0. Default: those with sound", minimum=0)
+    channel: int | None = None
     max_skipped: float = option(
         0.1, "Stop if over this share of utterances is unusable", minimum=0, maximum=1
     )
