@@ -14,14 +14,12 @@ import numpy as np
 from chain.errors import DataError
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import PDF_CLASS, Node, Table, Tree, select
-from chain.io.fst import Fst, read_header
-from chain.io.stream import Reader, read_object
+from chain.io.fst import Fst, read_fst
 
 logger = logging.getLogger(__name__)
 
 MAX_PHONES = 2000
 
-_LOOKAHEAD = b"olabel_lookahead"
 _UNSEEN = -1
 
 
@@ -39,7 +37,7 @@ def recover_tree(graph_path: Path, model: TransitionModel) -> Tree:
         raise refusal(f"the model has over {MAX_PHONES} phones")
     if any(len(entry) != 2 or entry[0][:2] != (0, 1) for entry in model.topology.entries):
         raise refusal("its phones do not have the chain topology")
-    rows, lefts = np.nonzero(_left_phones(read_object(graph_path, _read_graph), model, size))
+    rows, lefts = np.nonzero(_left_phones(read_fst(graph_path), model, size))
     table = np.full((size, size), _UNSEEN)  # [left phone, phone]: a row of the model's tuples
     table[lefts, model.tuples[rows, 0]] = rows
     if not len(rows) or np.count_nonzero(table != _UNSEEN) < len(rows):
@@ -51,14 +49,6 @@ def recover_tree(graph_path: Path, model: TransitionModel) -> Tree:
     agreement = np.array([((table == row) & (row != _UNSEEN)).sum(axis=1) for row in table])
     cases = [([phone], _subtree(phone, table[:, phone], agreement, model)) for phone in model.topology.phones]
     return Tree(2, 1, select(1, cases))
-
-
-def _read_graph(reader: Reader) -> Fst:
-    """A look-ahead FST is a header, a magic number, an ordinary FST, and then tables that are not needed."""
-    if _LOOKAHEAD in reader.peek(8 + len(_LOOKAHEAD)):
-        read_header(reader)
-        reader.raw(4)
-    return Fst.read(reader)
 
 
 def _left_phones(graph: Fst, model: TransitionModel, size: int) -> np.ndarray:

@@ -7,6 +7,8 @@ states, number of arcs) and a body, which depends on the type:
     const               for each state: final cost, first arc, three counts; then all arcs
     compact_acceptor    uint32 offsets[S + 1]; then (label, cost, next state) elements. A final state's first
                         element is (-1, final cost, -1)
+    ngram               see `chain.io.fst_ngram`
+    olabel_lookahead    see `chain.io.fst_lookahead`; read here without its tables
 
 A text FST has a line `source next ilabel olabel [cost]` for each arc and `state [cost]` for each final state.
 Its first line belongs to the start state. Inside a table or an object, a line end comes before it and a blank
@@ -22,6 +24,7 @@ from numpy.typing import ArrayLike
 
 from chain.io.byte_reader import shown
 from chain.io.files import Name, open_output
+from chain.io.fst_ngram import NgramTables
 from chain.io.fst_properties import EXPANDED, MUTABLE, acceptor_properties
 from chain.io.fst_text import TextLines, number_text, read_text_lines, write_text_lines
 from chain.io.stream import MAX_DIMENSION, Reader, Writer, read_object
@@ -29,6 +32,8 @@ from chain.io.stream import MAX_DIMENSION, Reader, Writer, read_object
 ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])
 COMPACT_ELEMENT = np.dtype([("label", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])
 MAGIC = struct.pack("<i", 2125659606)
+SYMBOLS_MAGIC = struct.pack("<i", 2125658996)
+LOOKAHEAD, LOOKAHEAD_MAGIC = "olabel_lookahead", struct.pack("<i", 446681434)
 
 FstType = Literal["vector", "const", "compact_acceptor"]
 
@@ -100,19 +105,12 @@ class Fst:
         """A binary FST of any type, or a text one."""
         if reader.peek(1) != MAGIC[:1]:
             return _from_text(reader, read_text_lines(reader, num_labels=2))
-        header = read_header(reader)
-        bodies = {"vector": _read_vector, "const": _read_const, "compact_acceptor": _read_compact}
-        if header.fst_type not in bodies or header.arc_type not in ("standard", "log"):
-            raise reader.error(
-                f"this FST has type {shown(header.fst_type)} and arc type {shown(header.arc_type)}; "
-                "expected a vector, const or compact_acceptor FST with standard arcs (see fstconvert)"
-            )
-        return checked(reader, bodies[header.fst_type](reader, header))
+        return read_body(reader, read_header(reader))
 
     def write(self, writer: Writer, fst_type: FstType = "vector") -> None:
         """`fst_type` matters only in binary mode."""
         if writer.binary:
-            {"vector": _write_vector, "const": _write_const, "compact_acceptor": _write_compact}[fst_type](
+            {"vector": _write_vector, "const": write_const, "compact_acceptor": _write_compact}[fst_type](
                 self, writer
             )
             return
@@ -165,6 +163,13 @@ class Header(NamedTuple):
     start: int
     num_states: int
     num_arcs: int
+    symbols: bytes = b""  # the table of output symbols, unparsed
+
+    def write(self, writer: Writer, properties: int, version: int = _VERSION) -> None:
+        names = b"".join(_INT32.pack(len(name)) + name.encode() for name in self[:2])
+        flags = _HAS_SYMBOLS[1] if self.symbols else 0
+        fields = _FIELDS.pack(version, flags, properties, self.start, self.num_states, self.num_arcs)
+        writer.raw(MAGIC + names + fields + self.symbols)
 
 
 def read_header(reader: Reader) -> Header:
@@ -174,16 +179,33 @@ def read_header(reader: Reader) -> Header:
     version, flags, _, start, num_states, num_arcs = reader.unpack(_FIELDS)
     if not (0 <= num_states <= MAX_DIMENSION and (fst_type == "vector" or 0 <= num_arcs <= MAX_DIMENSION)):
         raise reader.error(f"an FST claims {num_states} states and {num_arcs} arcs; the file is damaged")
-    for flag in _HAS_SYMBOLS:
-        if flags & flag:
-            _skip_symbols(reader)
-    return Header(fst_type, arc_type, bool(flags & _IS_ALIGNED) or version == 1, start, num_states, num_arcs)
+    _, symbols = (_read_symbols(reader) if flags & flag else b"" for flag in _HAS_SYMBOLS)
+    aligned = bool(flags & _IS_ALIGNED) or version == 1
+    return Header(fst_type, arc_type, aligned, start, num_states, num_arcs, symbols)
 
 
-def write_header(writer: Writer, fst: Fst, fst_type: str, arc_type: str, properties: int) -> None:
-    names = b"".join(_INT32.pack(len(name)) + name.encode() for name in (fst_type, arc_type))
+def read_body(reader: Reader, header: Header) -> Fst:
+    if header.fst_type == LOOKAHEAD and reader.raw(4) == LOOKAHEAD_MAGIC:
+        header = read_header(reader)
+    bodies = {
+        "vector": _read_vector,
+        "const": _read_const,
+        "compact_acceptor": _read_compact,
+        "ngram": _read_ngram,
+    }
+    if header.fst_type not in bodies or header.arc_type not in ("standard", "log"):
+        raise reader.error(
+            f"this FST has type {shown(header.fst_type)} and arc type {shown(header.arc_type)}; "
+            "expected a vector, const or compact_acceptor FST with standard arcs (see fstconvert)"
+        )
+    return checked(reader, bodies[header.fst_type](reader, header))
+
+
+def write_header(
+    writer: Writer, fst: Fst, fst_type: str, arc_type: str, properties: int, symbols: bytes = b""
+) -> None:
     num_arcs = 0 if fst_type == "vector" else fst.num_arcs
-    writer.raw(MAGIC + names + _FIELDS.pack(_VERSION, 0, properties, fst.start, fst.num_states, num_arcs))
+    Header(fst_type, arc_type, False, fst.start, fst.num_states, num_arcs, symbols).write(writer, properties)
 
 
 def read_compact_bytes(reader: Reader) -> bytes:
@@ -211,13 +233,19 @@ def _read_name(reader: Reader) -> str:
     return reader.raw(reader.unpack(_INT32)[0]).decode(errors="replace")
 
 
-def _skip_symbols(reader: Reader) -> None:
-    reader.raw(4)  # magic number
-    _read_name(reader)
-    reader.raw(8)  # next free id
-    for _ in range(reader.unpack(_INT64)[0]):
-        _read_name(reader)
-        reader.raw(8)
+def _read_symbols(reader: Reader) -> bytes:
+    """A magic number, a name, the next free id and a count; then each symbol and its id."""
+
+    def string_end(at: int) -> int:
+        if reader.position + at + 4 > len(reader.buffer):
+            reader.require(at + 4)
+            reader.fill(2 * at)
+        return at + 4 + (_INT32.unpack_from(reader.buffer, reader.position + at)[0] & 0xFFFFFFFF)
+
+    reader.require(size := string_end(4) + 16)
+    for _ in range(_INT64.unpack_from(reader.buffer, reader.position + size - 8)[0]):
+        size = string_end(size) + 8
+    return reader.raw(size)
 
 
 def _section(reader: Reader, header: Header, dtype: np.dtype, count: int) -> np.ndarray:
@@ -280,14 +308,26 @@ def _read_const(reader: Reader, header: Header) -> Fst:
     return Fst(header.start, offsets, _section(reader, header, ARC, header.num_arcs), states["final"].copy())
 
 
-def _write_const(fst: Fst, writer: Writer) -> None:
+def write_const(fst: Fst, writer: Writer, properties: int = 0, symbols: bytes = b"") -> None:
     states = np.empty(fst.num_states, _CONST_STATE)
     states["final"], states["first"], states["arcs"] = fst.final, fst.offsets[:-1], np.diff(fst.offsets)
     for column, side in enumerate(("ilabel", "olabel")):
         states["epsilons"][:, column] = np.diff(offsets_of(fst.arcs[side] == 0)[fst.offsets])
-    write_header(writer, fst, "const", "standard", EXPANDED)
+    write_header(writer, fst, "const", "standard", EXPANDED | properties, symbols)
     writer.raw(states.tobytes())
-    writer.raw(np.asarray(fst.arcs, ARC).tobytes())
+    writer.raw(np.ascontiguousarray(fst.arcs, ARC).view(np.uint8).data)
+
+
+def _read_ngram(reader: Reader, header: Header) -> Fst:
+    """Each state but the empty history starts with its back-off arc, an epsilon."""
+    tables = NgramTables.read(reader)
+    offsets = offsets_of(tables.counts + (np.arange(len(tables.counts)) > 0))
+    arcs, is_word, backoffs = np.zeros(offsets[-1], ARC), np.ones(offsets[-1], bool), offsets[1:-1]
+    is_word[backoffs] = False
+    arcs["weight"][backoffs], arcs["nextstate"][backoffs] = tables.backoff[1:], tables.parent[1:]
+    arcs["weight"][is_word], arcs["nextstate"][is_word] = tables.costs, tables.targets()
+    arcs["ilabel"][is_word] = arcs["olabel"][is_word] = tables.words
+    return Fst(1, offsets, arcs, tables.final)
 
 
 def _read_compact(reader: Reader, header: Header) -> Fst:

@@ -1,13 +1,15 @@
 """The property bits of an OpenFst header.
 
 Most properties have a bit for yes and the next bit for no. With neither set the property is unknown, and
-OpenFst works it out when it needs it. So we state none, except in a compact acceptor: Kaldi states them all
-there, which makes them part of the bytes of its examples.
+OpenFst works it out when it needs it. So we state only what a look-ahead graph needs, and all of a compact
+acceptor's, which are part of the bytes of Kaldi's examples.
 """
 
 import numpy as np
 
 EXPANDED, MUTABLE = 1, 2
+INPUT_SORTED, OUTPUT_SORTED = 1 << 28, 1 << 30
+NGRAM = 0x25A5_5555_0001  # what every FST of the n-gram type states
 
 # The position of each "yes" bit.
 _YES = {
