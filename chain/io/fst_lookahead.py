@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chain.errors import FormatError
 from chain.io.files import Name, describe, open_output
 from chain.io.fst import (
     LOOKAHEAD,
@@ -28,7 +29,7 @@ from chain.io.fst import (
 from chain.io.fst_ngram import NgramTables
 from chain.io.fst_properties import EXPANDED, INPUT_SORTED, NGRAM, OUTPUT_SORTED
 from chain.io.stream import Reader, Writer, read_object
-from chain.io.text import SymbolTable
+from chain.io.text import MAX_SYMBOL_ID, SymbolTable, split_fields
 
 _INT32, _INT64, _END = struct.Struct("<i"), struct.Struct("<q"), struct.Struct("<iq")
 _FOR_OUTPUTS = b"\1\0\1\0"  # there are tables, none for the left side, some for the right, of output labels
@@ -120,16 +121,27 @@ def _write_grammar(name: Name, grammar: NgramTables | Fst, symbols: bytes) -> No
 
 
 def read_symbols(name: Name) -> SymbolTable | None:
-    """The table of output symbols inside an FST file, if it has one."""
+    """The table of output symbols inside an FST file, if it has one.
+
+    In Kaldi's, the words that cannot be pronounced share one id. All but the first get a new one here.
+    """
     data = read_object(name, read_header).symbols
     if not data:
         return None
-    pairs, at = [], 24 + _INT32.unpack_from(data, 4)[0]
+    symbols: dict[int, str] = {}
+    others, at = [], 24 + _INT32.unpack_from(data, 4)[0]
     while at < len(data):
         end = at + 4 + _INT32.unpack_from(data, at)[0]
-        pairs.append((data[at + 4 : end].decode(errors="replace"), _INT64.unpack_from(data, end)[0]))
+        symbol, (id,) = data[at + 4 : end].decode(errors="replace"), _INT64.unpack_from(data, end)
+        if not 0 <= id <= MAX_SYMBOL_ID or split_fields(symbol) != [symbol]:
+            raise FormatError(f"{describe(name)}: its table of words is damaged; copy it again")
+        if symbols.setdefault(id, symbol) != symbol:
+            others.append(symbol)
         at = end + 8
-    return SymbolTable.from_ids(pairs, describe(name))
+    table = SymbolTable.from_ids(zip(symbols.values(), symbols, strict=True), describe(name))
+    for symbol in others:
+        table.add(symbol)
+    return table
 
 
 def add_word_cost(source: Name, target: Name, cost: float) -> None:

@@ -90,8 +90,8 @@ class NgramTables(NamedTuple):
             writer.raw(np.packbits(np.pad(bits, (0, -len(bits) % 64)), bitorder="little").tobytes())
         for values in ([-1], self.oldest[1:], [0], self.words):
             writer.raw(np.asarray(values, "<i4").tobytes())
-        for values in ([np.inf], self.backoff[1:], [0], self.final[is_final], self.costs, [0]):
-            writer.raw(np.asarray(values, "<f4").tobytes())
+        for costs in ([np.inf], self.backoff[1:], [0], self.final[is_final], self.costs, [0]):
+            writer.raw(np.asarray(costs, "<f4").tobytes())
 
 
 def _inherited(values: np.ndarray, parent: np.ndarray) -> np.ndarray:
