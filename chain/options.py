@@ -10,6 +10,7 @@ None. A field made by `group` holds another options class, whose options join th
 
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -19,9 +20,12 @@ from typing import Any, Literal, TypeVar
 from chain.errors import OptionError
 
 T = TypeVar("T")
+UseGpu = Literal["yes", "no", "optional", "wait"]
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "": True, "false": False, "f": False, "0": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+_SYNONYMS = {"true": "yes", "false": "no"}
+_QUOTED_OPTION = re.compile(r"""(--[^=#]*=)\s*(['"])(.*?)\2\s*(#.*)?""")
 
 
 def option(
@@ -66,9 +70,12 @@ class Option:
             raise OptionError(f"--{self.name} needs a value; write --{self.name}=VALUE, with no space")
         if typing.get_origin(self.kind) is Literal:
             choices = typing.get_args(self.kind)
-            if text not in choices:
-                raise OptionError(f"--{self.name}={text}: choose one of {', '.join(choices)}")
-            return text
+            for choice in choices:
+                if choice.lower() in (text.lower(), _SYNONYMS.get(text.lower())):
+                    return choice
+            raise OptionError(f"--{self.name}={text}: choose one of {', '.join(choices)}")
+        if self.kind is Path:
+            return parse_path(text, f"--{self.name}")
         try:
             value = _BOOLEANS[text.lower()] if self.kind is bool else self.kind(text)
             if self.kind is float and math.isnan(value):
@@ -104,6 +111,17 @@ def with_options(opts: T, values: Mapping[str, str], prefix: str = "") -> T:
     return dataclasses.replace(instance, **changes)
 
 
+def parse_path(text: str, role: str) -> Path:
+    """A name as typed, which scripts and records must be able to hold. Errors call it `role`."""
+    if not text:
+        raise OptionError(f"{role} is an empty name; name a file or folder, or . for the current one")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise OptionError(f"{role}: the name {text!a} is not UTF-8; rename it") from None
+    return Path(text)
+
+
 def format_value(value: object) -> str:
     """An option's value as it is typed."""
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -116,14 +134,18 @@ def split_option(word: str) -> tuple[str, str]:
 
 
 def read_config(path: Path) -> dict[str, str]:
-    """The options of a Kaldi config file: one `--name=value` a line, with `#` comments."""
+    """The options of a Kaldi config file: one `--name=value` a line.
+
+    As in a shell, a value may be quoted, and a `#` that begins a word begins a comment.
+    """
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise OptionError(f"{path}: not UTF-8 text; save the config file as UTF-8") from None
     values = {}
     for number, line in enumerate(lines, start=1):
-        word = line.partition("#")[0].strip()
+        quoted = _QUOTED_OPTION.fullmatch(line.strip())
+        word = quoted[1] + quoted[3] if quoted else re.split(r"(?:^|\s)#", line)[0].strip()
         if not word:
             continue
         if not word.startswith("--"):

@@ -1,5 +1,7 @@
 """Options, and the shell that every command shares."""
 
+import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -79,6 +81,65 @@ def test_the_command_line_overrides_a_config_file_saved_on_windows(main, calls, 
     config.write_bytes(b"\xef\xbb\xbf--beam=3 # narrow\r\n\r\n\t--mode=yes\r\n")
     assert main(["--beam=4", f"--config={config}", "a", "b"]) == 0
     assert calls[0][3] == Outer(beam=4, mode="yes")
+
+
+@pytest.mark.parametrize(
+    ("line", "table"),
+    [("take#2", "take#2"), ("'a #b'  # c", "a #b"), ('"my dev"', "my dev"), ("it's # mine", "it's")],
+)
+def test_a_config_file_quotes_and_comments_as_a_shell_does(main, calls, tmp_path, line, table):
+    (tmp_path / "a.conf").write_text(f"#--beam=1\n--table={line}\n")
+    assert main([f"--config={tmp_path}/a.conf", "a", "b"]) == 0
+    assert calls[0][3] == Outer(table=Path(table))
+
+
+@pytest.mark.parametrize(("word", "mode"), [("No", "no"), ("false", "no"), ("True", "yes")])
+def test_choices_take_any_case_and_kaldis_booleans(main, calls, word, mode):
+    assert main([f"--mode={word}", "a", "b"]) == 0 and calls[0][3].mode == mode
+
+
+def test_unusable_names_are_refused_before_the_work(main, calls, capsys):
+    for words, message in [
+        (["", "b"], "FOLDER is an empty name"),
+        (["caf\udce9", "b"], "FOLDER: the name 'caf\\udce9' is not UTF-8"),
+        (["--table=caf\udce9", "a", "b"], "--table: the name"),
+    ]:
+        assert main(words) == 255 and message in capsys.readouterr().err
+    assert not calls
+
+
+SCRIPT = """
+import logging, signal, sys, tempfile
+from chain.cli.command import command
+
+@command("tool", example="")
+def tool(number: str) -> None:
+    with tempfile.TemporaryDirectory(dir="."):
+        print("result")
+        logging.getLogger("chain").info("log")
+        if int(number):
+            signal.raise_signal(int(number))
+
+sys.exit(tool())
+"""
+
+
+def test_sigterm_removes_unfinished_output(command_env, tmp_path):
+    words = [sys.executable, "-c", SCRIPT, str(signal.SIGTERM.value)]
+    done = subprocess.run(words, env=command_env, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 143 and done.stderr.endswith("ERROR (tool) stopped by SIGTERM\n")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("closed", "status"), [("stdout", 141), ("stderr", 0)])
+def test_a_closed_pipe_ends_quietly(command_env, tmp_path, closed, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: writer}
+    env = command_env | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run([sys.executable, "-c", SCRIPT, "0"], env=env, cwd=tmp_path, **streams)
+    os.close(writer)
+    assert done.returncode == status and b"Error" not in (done.stderr or b"")
 
 
 @pytest.mark.parametrize(

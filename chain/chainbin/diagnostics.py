@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from chain.chainbin.inputs import Examples, load, open_examples, prepare_jobs
+from chain.chainbin.inputs import Examples, checked, load, open_examples, prepare_jobs
 from chain.chainbin.log import log_probability
 from chain.egs.minibatch import to_minibatch
 from chain.errors import DataError
@@ -23,7 +23,7 @@ from chain.nnet.model import read_nnet, write_model
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.options import ChainTrainingOptions
-from chain.options import group, option
+from chain.options import UseGpu, group, option
 from chain.trainer.memory import Job, Splitter
 from chain.trainer.step import StepOptions, Totals, Trainer
 from cudamatrix.device import Device
@@ -35,7 +35,7 @@ _DROPOUTS = DropoutComponent, GeneralDropoutComponent, SpecAugmentTimeMaskCompon
 
 @dataclass(frozen=True)
 class EvaluationOptions:
-    use_gpu: str = option("no", "yes, no, optional or wait")
+    use_gpu: UseGpu = option("no", "Whether to use a GPU")
     precision: Precision = option("auto", PRECISION_HELP)
     batchnorm_test_mode: bool = option(True, "Normalise by the stored statistics, not the minibatch's")
     dropout_test_mode: bool = option(True, "Turn dropout and SpecAugment off")
@@ -72,8 +72,9 @@ class _Evaluator:
 def compute_prob(nnet_in: str, den_fst: str, examples: str, opts: EvaluationOptions) -> None:
     """Log the objective per frame."""
     with open_examples(examples) as minibatches:
-        evaluator = _Evaluator(*load(nnet_in, den_fst, opts.use_gpu), opts)
-        with closing(prepare_jobs(evaluator.splitter, minibatches)) as jobs:
+        nnet, graph, device = load(nnet_in, den_fst, opts.use_gpu)
+        evaluator = _Evaluator(nnet, graph, device, opts)
+        with closing(prepare_jobs(evaluator.splitter, checked(minibatches, graph))) as jobs:
             totals = evaluator.totals(jobs)
     if not totals.weight:
         raise _nothing_valid(examples, nnet_in)
@@ -88,7 +89,7 @@ def combine(
     evaluation = opts.evaluation
     with open_examples(examples) as stream:
         average, graph, device = load(nnets_in[0], den_fst, evaluation.use_gpu)
-        minibatches = list(stream)
+        minibatches = list(checked(stream, graph))
     logger.info("Read %d examples.", len(minibatches))
     evaluator = _Evaluator(average, graph, device, evaluation)
     jobs = list(prepare_jobs(evaluator.splitter, minibatches))

@@ -1,5 +1,6 @@
 """What Kaldi's training programs take: a network, a denominator graph and a table of merged examples."""
 
+import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from chain.chainbin.example_tools import NoExamplesError
+from chain.egs.denominator import check_denominator
 from chain.egs.example import ChainExample, read_chain_examples
 from chain.egs.minibatch import to_minibatch
 from chain.errors import DataError
@@ -14,6 +16,7 @@ from chain.io.background import ordered_map, prefetch
 from chain.nnet.model import read_nnet
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
+from chain.supervision.supervision import Supervision
 from chain.trainer.memory import Job, Splitter
 from cudamatrix.device import Device, select_device
 
@@ -61,6 +64,19 @@ def open_examples(rspecifier: str) -> Iterator[Examples]:
     with closing(prefetch(read(), _READ_AHEAD)) as examples:
         next(examples)
         yield examples
+
+
+def checked(examples: Examples, graph: DenominatorGraph) -> Examples:
+    """The same examples, once the first few have shown that `graph` can be their denominator."""
+    rest, taken = iter(examples), []
+
+    def supervisions() -> Iterator[Supervision]:
+        for key, example in rest:
+            taken.append((key, example))
+            yield to_minibatch(example, key).supervision
+
+    check_denominator(graph, supervisions())
+    return itertools.chain(taken, rest)
 
 
 def no_examples(rspecifier: str) -> NoExamplesError:

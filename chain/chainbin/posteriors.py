@@ -21,7 +21,7 @@ from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import DenominatorComputation
 from chain.objective.options import ChainTrainingOptions
-from chain.options import option
+from chain.options import UseGpu, option
 from cudamatrix.device import Device
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ MAX_IVECTOR_SHORTFALL = 50  # frames at the end of an utterance that may lack an
 
 @dataclass(frozen=True)
 class PosteriorOptions:
-    use_gpu: str = option("yes", "yes, no, optional or wait")
+    use_gpu: UseGpu = option("yes", "Whether to use a GPU")
     precision: Precision = option("auto", PRECISION_HELP)
     leaky_hmm_coefficient: float = option(0.1, "Smaller values give more confident posteriors")
     acoustic_scale: float = option(1.0, "Factor on the network's output")

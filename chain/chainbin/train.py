@@ -5,13 +5,13 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
-from chain.chainbin.inputs import Examples, load, open_examples, prepare_jobs
+from chain.chainbin.inputs import Examples, checked, load, open_examples, prepare_jobs
 from chain.chainbin.log import NO_TOTALS, add_totals, log_interval, log_training
 from chain.errors import DataError, OptionError
 from chain.io.files import check_writable
 from chain.nnet.model import write_model
 from chain.objective.options import ChainTrainingOptions
-from chain.options import group, option
+from chain.options import UseGpu, group, option
 from chain.trainer.failures import check_failures
 from chain.trainer.memory import Splitter
 from chain.trainer.step import StepOptions, Totals, Trainer
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class JobOptions:
-    use_gpu: str = option("yes", "yes, no, optional or wait")
+    use_gpu: UseGpu = option("yes", "Whether to use a GPU")
     binary: bool = option(True, "Write the network in binary")
     print_interval: int = option(100, "Minibatches between lines that show the objective", minimum=1)
     store_component_stats: bool = option(True, "Keep the statistics of batchnorm and ReLUs; must be true")
@@ -40,7 +40,7 @@ def train_on_examples(nnet_in: str, den_fst: str, examples: str, nnet_out: str, 
         nnet, graph, device = load(nnet_in, den_fst, opts.use_gpu)
         trainer = Trainer(nnet, graph, opts.objective, opts.step, device)
         logger.info("Training on %s in %s", device.name, trainer.precision)
-        totals = _train(trainer, minibatches, opts)
+        totals = _train(trainer, checked(minibatches, graph), opts)
     if not totals.weight or totals.skipped_steps == totals.steps:
         raise DataError(
             f"{examples}: no minibatch gave an update; check the examples and the model {nnet_in}"

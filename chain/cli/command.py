@@ -7,7 +7,7 @@
 Positional parameters are the command's arguments: a `Path` is a literal file name and a `str` is passed as
 typed. A first parameter of type `str | None` with no default may be left out. Each keyword-only parameter is
 an options class (`chain.options`), with its own defaults if it has a default. The exit status is the returned
-value, 1 for a usage error, and 255, as Kaldi's, for any other.
+value, 1 for a usage error, 255, as Kaldi's, for any other, and 128 plus its number after a signal.
 """
 
 import difflib
@@ -16,10 +16,13 @@ import inspect
 import logging
 import os
 import shlex
+import signal
 import sys
 import textwrap
+import threading
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +34,7 @@ from chain.options import (
     format_value,
     list_options,
     option,
+    parse_path,
     read_config,
     split_option,
     with_options,
@@ -82,10 +86,19 @@ class Command:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            return self._parse_and_run(words)
+            with _signals_unwind():
+                status = self._parse_and_run(words)
+                print(end="", flush=True)
+                return status
         except BrokenPipeError:  # the reader of our output has had enough, as `head` does
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return EXIT_BROKEN_PIPE
+        except _Signalled as stop:
+            logger.error("stopped by %s", stop.signal.name)
+            return 128 + stop.signal
+        except UnicodeEncodeError as error:  # such as the current folder's name, in an absolute path
+            shown = error.object[max(0, error.start - 60) : error.end + 20].splitlines()
+            logger.error("%a cannot be written as %s; rename it", " ".join(shown), error.encoding.upper())
+            return EXIT_FAILURE
         except (ChainError, OSError) as error:
             logger.error("%s", _one_line(error))
             return EXIT_FAILURE
@@ -97,6 +110,7 @@ class Command:
             return EXIT_INTERRUPTED
         finally:
             logger.removeHandler(handler)
+            _drop_unwritable_output()
 
     def usage(self) -> str:
         return " ".join([self.name, "[options]", *map(_placeholder, self._arguments())])
@@ -169,11 +183,11 @@ class Command:
 
     def _convert(self, arguments: list[Any]) -> list[str | Path | None]:
         hints = typing.get_type_hints(self.function)
-        kinds = [hints[parameter.name] for parameter in self._arguments()]
-        kinds += kinds[-1:] * len(arguments)
+        names = [parameter.name for parameter in self._arguments()]
+        names += names[-1:] * len(arguments)
         return [
-            Path(word) if kind in (Path, Path | None) else word
-            for word, kind in zip(arguments, kinds, strict=False)
+            parse_path(word, name.upper()) if hints[name] in (Path, Path | None) else word
+            for word, name in zip(arguments, names, strict=False)
         ]
 
     def _check_names(self, values: dict[str, str]) -> None:
@@ -192,6 +206,43 @@ def command(
 ) -> Callable[[Callable[..., int | None]], Command]:
     """Make a function a command. `ignored` holds patterns of options that only tune Kaldi's internals."""
     return lambda function: Command(name, example, ignored, function)
+
+
+class _Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
+@contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """Make the signals that end a job raise, so that unfinished output is removed. A second one kills."""
+    process = os.getpid()
+
+    def unwind(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != process:  # a forked worker has nothing of its own to remove
+            signal.raise_signal(number)
+        raise _Signalled(number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGTERM, signal.SIGHUP] if in_main_thread else []
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and fail aloud with a status of its own."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _split_words(words: list[str]) -> tuple[dict[str, str], list[str]]:

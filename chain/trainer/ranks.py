@@ -94,9 +94,29 @@ def launched_ranks() -> Iterator[Ranks]:
         raise
 
 
+def _size_variable() -> str | None:
+    """The variable in which a launcher gives the number of ranks.
+
+    `srun --pty bash` sets its own for a shell that runs alone. Ranks that srun starts from there have no
+    terminal, and those of MPICH's mpirun have MPI_LOCALNRANKS.
+    """
+    names: tuple[str, ...] = _SIZE_VARIABLES
+    if "SLURM_PTY_PORT" in os.environ and "MPI_LOCALNRANKS" not in os.environ and _has_terminal():
+        names = names[:1]
+    return next((name for name in names if name in os.environ), None)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return os.isatty(0)
+    return True
+
+
 @functools.cache
 def _find_ranks() -> Ranks:
-    variable = next((name for name in _SIZE_VARIABLES if name in os.environ), None)
+    variable = _size_variable()
     if variable is None or os.environ[variable] == "1":
         return ALONE
     launch = f"{variable}={os.environ[variable]} says that this is one of several ranks"

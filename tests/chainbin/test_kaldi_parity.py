@@ -5,8 +5,12 @@ import re
 import numpy as np
 import pytest
 
+from chain.egs.denominator import check_denominator
+from chain.egs.example import read_chain_examples
+from chain.egs.minibatch import to_minibatch
+from chain.errors import DataError
 from chain.io.holders import MATRIX
-from chain.io.stream import write_object
+from chain.io.stream import read_object, write_object
 from chain.io.table import read_table
 from chain.nnet.components.dropout import (
     DropoutComponent,
@@ -16,6 +20,9 @@ from chain.nnet.components.dropout import (
 from chain.nnet.components.nonlinear import BatchNormComponent, RectifiedLinearComponent
 from chain.nnet.config import nnet_from_config
 from chain.nnet.model import read_nnet, write_model
+from chain.nnet.xconfig.network import nnet_from_xconfig
+from chain.objective.den_graph import DenominatorGraph
+from chain.trainer.lda import estimate_lda
 from support.kaldi_programs import call, device_options, overall
 from support.networks import EVERY_COMPONENT, every_component, parameter_vector
 
@@ -266,6 +273,42 @@ def test_lda_stats_match_live_kaldi(kaldi, tmp_path, constrained):
     ours, theirs = (read_lda_stats(kaldi, tmp_path / name) for name in ("ours", "theirs"))
     for found, wanted in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_the_lda_transform_is_that_of_kaldis_scripts(kaldi, golden, tmp_path, monkeypatch):
+    kaldi(
+        f"nnet3-chain-acc-lda-stats lattice/init.raw ark:lattice/cegs.ark {tmp_path}/stats && "
+        f"nnet-get-feature-transform {tmp_path}/lda.mat {tmp_path}/stats"
+    )
+    theirs = read_object(tmp_path / "lda.mat", MATRIX.read).astype(float)
+    text = re.sub(r"file=\S+", "file=absent/lda.mat", (golden / "lattice/network.xconfig").read_text())
+    nnet = nnet_from_xconfig(text, defer_lda=True)
+    monkeypatch.setattr("chain.trainer.lda.randomly_pruned", lambda weights, *_: weights)
+    examples = list(read_chain_examples(f"ark:{golden}/lattice/cegs.ark"))
+    estimate_lda(nnet, lambda: (to_minibatch(example, key) for key, example in examples))
+    ours = np.column_stack([nnet.components["lda"].linear_params, nnet.components["lda"].bias_params])
+    wanted = theirs.T @ theirs  # which the signs of rows, and rotations of rows that tie, do not change
+    np.testing.assert_allclose(ours.T @ ours, wanted, rtol=1e-3, atol=1e-5)  # Kaldi's statistics are float32
+    np.testing.assert_allclose(np.abs(ours[:5]), np.abs(theirs[:5]), rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "egs", ["lattice/merged.cegs", "lattice/merged_unconstrained.cegs", "e2e/merged.cegs"]
+)
+def test_only_the_examples_denominator_passes(golden, egs):
+    folder = (golden / egs).parent
+    supervisions = [
+        to_minibatch(example, key).supervision for key, example in read_chain_examples(f"ark:{egs}")
+    ]
+    num_pdfs = supervisions[0].label_dim
+    graph = DenominatorGraph.read(folder / "den.fst", num_pdfs)
+    check_denominator(graph, supervisions)
+    graph.fst.arcs["ilabel"] = graph.fst.arcs["ilabel"] % num_pdfs + 1  # as of another tree
+    with pytest.raises(DataError, match=r"den\.fst has no path"):
+        check_denominator(graph, supervisions)
+    for name in ("phone_lm.fst", "normalization.fst"):
+        with pytest.raises(DataError, match=f"{name} (has no path|is a normalization FST)"):
+            check_denominator(DenominatorGraph.read(folder / name, num_pdfs), supervisions)
 
 
 def test_lda_pruning_keeps_the_expected_count(kaldi, tmp_path):

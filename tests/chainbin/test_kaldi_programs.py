@@ -200,10 +200,10 @@ def test_an_option_that_cannot_be_honoured_is_named(train, option):
     assert status == 255 and re.search(f"^ERROR .*{option.partition('=')[0]}", log, re.MULTILINE)
 
 
-def test_a_wrong_graph_draws_warnings(train, task):
+def test_a_wrong_graph_is_refused(train, task):
     write_fst(task.den_fst, Fst.from_arcs([0, 0], [0, 0], [1, 2], [1, 2], [3.0, 3.0], [0.0]))
     status, log = train()
-    assert status == 0 and "The objective is positive" in log and "den.fst lacks" in log
+    assert status == 255 and "den.fst has no path for 16 of the first 16 examples" in log
 
 
 def test_combination_takes_the_best_mean(train, task, tmp_path, capsys):

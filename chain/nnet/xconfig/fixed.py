@@ -1,5 +1,7 @@
 """Layers without trained parameters."""
 
+from pathlib import Path
+
 import numpy as np
 
 from chain.nnet.components.base import check
@@ -7,21 +9,26 @@ from chain.nnet.config_line import boolean, integer, positive, real
 from chain.nnet.descriptor import Descriptor
 from chain.nnet.xconfig.layer import Layer
 
-MAX_IDCT_DIM = 4096
+MAX_FIXED_DIM = 4096
 
 
 def fixed_affine_layer(layer: Layer) -> None:
-    """The matrix in `affine-transform-file`, such as Kaldi's LDA-like transform."""
+    """The matrix in `affine-transform-file`. An lda.mat that does not exist may be estimated later."""
     file, dim = layer.line.require("affine-transform-file", str), layer.line.get("dim", positive, layer.dim)
-    layer.line.given(delay=integer, write_init_config=boolean)  # these only steer its estimation
-    layer.add("", "FixedAffine", matrix=f'"{file}"', input_dim=layer.dim, output_dim=dim)
+    layer.line.given(delay=integer)
+    is_lda = layer.line.get("write-init-config", boolean, True) and Path(file).name == "lda.mat"
+    if is_lda and layer.defer_lda and not Path(file).exists():
+        check(dim <= layer.dim <= MAX_FIXED_DIM, f"LDA needs dim <= the input's dimension <= {MAX_FIXED_DIM}")
+        layer.add_named(layer.name, "FixedAffine", "matrix=lda", {"lda": np.zeros((dim, layer.dim + 1))})
+    else:
+        layer.add("", "FixedAffine", matrix=f'"{file}"', input_dim=layer.dim, output_dim=dim)
 
 
 def idct_layer(layer: Layer) -> None:
     """Turns MFCCs back into log filterbank energies. The matrix is made in memory, and no file is written."""
     dim, lifter = layer.line.get("dim", positive, layer.dim), layer.line.get("cepstral-lifter", real, 22.0)
     layer.line.given(affine_transform_file=str, include_in_init=boolean)
-    check(max(dim, layer.dim) <= MAX_IDCT_DIM, f"an idct layer takes at most {MAX_IDCT_DIM} dimensions")
+    check(max(dim, layer.dim) <= MAX_FIXED_DIM, f"an idct layer takes at most {MAX_FIXED_DIM} dimensions")
     with_bias = np.pad(idct_matrix(dim, layer.dim, lifter), ((0, 0), (0, 1)))
     layer.add_named(layer.name, "FixedAffine", "matrix=idct", {"idct": with_bias})
 

@@ -12,8 +12,10 @@ from chain.nnet.descriptor import Descriptor
 class Layer:
     """Grows a chain of nodes: `output` starts as the layer's input, and each `add` moves it on."""
 
-    def __init__(self, builder: NnetBuilder, line: ConfigLine, name: str, input: Descriptor) -> None:
-        self.builder, self.line, self.name = builder, line, name
+    def __init__(
+        self, builder: NnetBuilder, line: ConfigLine, name: str, input: Descriptor, defer_lda: bool
+    ) -> None:
+        self.builder, self.line, self.name, self.defer_lda = builder, line, name, defer_lda
         self.input = self.output = input
 
     @property

@@ -49,13 +49,19 @@ LAYER_TYPES: dict[str, Callable[[Layer], None]] = {
 
 
 def nnet_from_xconfig(
-    text: str, seed: int = 0, *, variables: Mapping[str, object] | None = None, source: str = "xconfig"
+    text: str,
+    seed: int = 0,
+    *,
+    variables: Mapping[str, object] | None = None,
+    source: str = "xconfig",
+    defer_lda: bool = False,
 ) -> Nnet:
     """A new network with parameters drawn from `seed`.
 
     `$name` and `${name}` in the text take their values from `variables`. Errors name `source` and the line.
+    With `defer_lda`, an lda.mat that does not exist is left at zero, for `chain.trainer.lda.estimate_lda`.
     """
-    network = _Network(seed)
+    network = _Network(seed, defer_lda)
     for number, content in config_lines(text):
         with located(f"{source}:{number}"):
             network.add(ConfigLine(_substitute(content, variables or {}), last_wins=True))
@@ -74,8 +80,8 @@ def _substitute(text: str, variables: Mapping[str, object]) -> str:
 
 
 class _Network:
-    def __init__(self, seed: int) -> None:
-        self.builder = NnetBuilder(seed)
+    def __init__(self, seed: int, defer_lda: bool) -> None:
+        self.builder, self._defer_lda = NnetBuilder(seed), defer_lda
         self._names: list[str] = []
         self._outputs: dict[str, Descriptor] = {}
 
@@ -88,9 +94,8 @@ class _Network:
             self.builder.add(f"input-node name={name} dim={line.require('dim', positive)}")
             self._outputs[name] = Descriptor.of(name)
         else:
-            layer = Layer(
-                self.builder, line, name, Descriptor.parse(line.get("input", str, "0"), self._resolve)
-            )
+            source = Descriptor.parse(line.get("input", str, "0"), self._resolve)
+            layer = Layer(self.builder, line, name, source, self._defer_lda)
             LAYER_TYPES[line.kind](layer)
             self._outputs[name] = layer.output
         line.finish()
