@@ -16,12 +16,11 @@ import numpy as np
 
 from chain.data.check import write_skipped
 from chain.data.data_dir import DataDir, Utterance
-from chain.data.features import network_inputs
 from chain.decode.align import Aligner, Alignment
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError
 from chain.io.files import open_output
-from chain.io.folders import check_output_folder, output_folder
+from chain.io.folders import output_folder
 from chain.io.holders import INT_VECTOR
 from chain.io.stream import write_object
 from chain.io.text import write_lines
@@ -39,27 +38,23 @@ Span = tuple[str, int, int]  # a token, its first output frame and the one after
 
 
 def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, opts: ModelOptions) -> None:
-    data, lang = DataDir.read(data_dir), Lang.read(lang_dir)
-    model = Model(exp_dir, opts, ("tree", *needs_of(data)))
-    experiment = model.experiment
-    if out_dir.resolve() in (path.resolve() for path in (experiment.directory, lang_dir, data_dir)):
+    if out_dir.resolve() in (path.resolve() for path in (exp_dir, lang_dir, data_dir)):
         raise DataError(f"{out_dir}: is one of the inputs; name another folder for the alignments")
-    check_output_folder(out_dir, "alignment", _FILES)
-    experiment.check_phones(lang)
-    compiler = SupervisionCompiler(lang, experiment.tree, model.transition_model)
-    checked = model.check(data, lang)
-    aligner = Aligner(
-        model.nnet,
-        model.transition_model,
-        compiler,
-        model.device,
-        model.factor,
-        opts.frames_per_chunk,
-        precision=opts.precision,
-    )
-    inputs = network_inputs(checked.data, checked.front_end, opts.srand)
-    aligned, skipped = [], dict(checked.skipped)
     with output_folder(out_dir, "alignment", _FILES) as folder:
+        data, lang = DataDir.read(data_dir), Lang.read(lang_dir)
+        model = Model(exp_dir, opts, ("tree", *needs_of(data)))
+        model.experiment.check_phones(lang)
+        aligner = Aligner(
+            model.nnet,
+            model.transition_model,
+            SupervisionCompiler(lang, model.experiment.tree, model.transition_model),
+            model.device,
+            model.factor,
+            opts.frames_per_chunk,
+            precision=opts.precision,
+        )
+        checked, inputs = model.inputs(data, folder, lang)
+        aligned, skipped = [], dict(checked.skipped)
         for item, alignment in aligner.align(
             (item, lang.word_ids(item.utterance.words or ())) for item in inputs
         ):

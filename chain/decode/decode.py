@@ -11,7 +11,6 @@ import dataclasses
 import gzip
 import json
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,16 +20,16 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.data.check import CheckedData, write_skipped
+from chain.data.check import write_skipped
 from chain.data.data_dir import DataDir
-from chain.data.features import network_inputs
+from chain.data.features import NetworkInput
 from chain.data.problems import Severity, by_kind, describe, describe_unknown
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError, OptionError
 from chain.experiment.folder import Experiment
 from chain.io.background import ordered_map
-from chain.io.files import open_output
+from chain.io.files import name_as_text, open_output
 from chain.io.folders import output_folder
 from chain.io.holders import MATRIX
 from chain.io.stream import to_bytes
@@ -40,6 +39,7 @@ from chain.options import group, option
 from chain.search.search import SearchOptions
 from chain.search.weights import WEIGHTS_FILE, WeightOptions, Weights, best_candidate, candidates_around
 from chain.search.word_lattice import determinize
+from chain.text.normalize import Normalizer, TextOptions
 from chain.text.scoring import Score, Words
 from cudamatrix.threads import num_threads
 
@@ -59,6 +59,7 @@ class DecodeOptions:
     tune: bool = option(False, "Choose them on DATA_DIR itself, which must not be a test set")
     write_lattices: bool = option(True, "Write OUT_DIR/lat.1.gz")
     scores: str | None = option(None, "Table of another network's outputs (output frames by pdfs) to decode")
+    text: TextOptions = group(TextOptions())
     model: ModelOptions = group(ModelOptions())
 
 
@@ -107,16 +108,18 @@ def decode(
         weights, graph = opts.weights.resolve(experiment.weights), GraphDir.read(graph_dir, experiment)
         remarks = _remarks(data, dev, graph, opts)
         if opts.scores is None:
-            checked = model.check(data)
-            outputs, results = _network_outputs(model, checked), _Results(skipped=dict(checked.skipped))
+            checked, inputs = model.inputs(data, folder)
+            outputs, results = _network_outputs(model, inputs), _Results(skipped=dict(checked.skipped))
         else:
             results = _Results()
             outputs = _given_outputs(opts.scores, experiment.transition_model.num_pdfs, data, results)
+        normalizer = Normalizer(opts.text.language, graph.words)
+        data, dev = _as_said(data, normalizer), dev and _as_said(dev, normalizer)
         _warn_of_unknown_words(data, graph)
         candidates = candidates_around(weights) if opts.tune or dev is not None else [weights]
         if dev is not None:
-            on_dev = _Results()
-            _search(graph, _network_outputs(model, model.check(dev)), candidates, opts.search, on_dev, None)
+            on_dev, dev_outputs = _Results(), _network_outputs(model, model.inputs(dev, folder)[1])
+            _search(graph, dev_outputs, candidates, opts.search, on_dev, None)
             candidates = [_choose(dev, on_dev, candidates)]
         lattices = folder / "lat.1.gz" if opts.write_lattices else None
         _search(graph, outputs, candidates, opts.search, results, lattices)
@@ -160,9 +163,14 @@ def _tuning_set(decode_dir: Path | None) -> Path | None:
     return None
 
 
-def _shown(path: Path) -> str:
-    """As text, which a file's name need not be."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+def _as_said(data: DataDir, normalizer: Normalizer) -> DataDir:
+    """With transcripts in the graph's spelling and case, and without punctuation."""
+    utterances = [
+        u if u.words is None else dataclasses.replace(u, words=tuple(normalizer.words(" ".join(u.words))))
+        for u in data.utterances
+    ]
+    normalizer.report(data.path / "text")
+    return dataclasses.replace(data, utterances=tuple(utterances))
 
 
 def _warn_of_unknown_words(data: DataDir, graph: GraphDir) -> None:
@@ -174,10 +182,8 @@ def _warn_of_unknown_words(data: DataDir, graph: GraphDir) -> None:
         )
 
 
-def _network_outputs(model: Model, checked: CheckedData) -> Outputs:
-    for item, scores in model.outputs.compute(
-        network_inputs(checked.data, checked.front_end, model.opts.srand)
-    ):
+def _network_outputs(model: Model, inputs: Iterator[NetworkInput]) -> Outputs:
+    for item, scores in model.outputs.compute(inputs):
         yield item.utterance.key, scores
 
 
@@ -292,7 +298,7 @@ def _write_results(
         )
     source = data.path if opts.tune else opts.dev or opts.weights.weights
     score = dataclasses.replace(Score.compute(references, hypotheses), remarks=remarks)
-    origins = {"weights_from": source and _shown(source), "data": _shown(data.path)}
+    origins = {"weights_from": source and name_as_text(source), "data": name_as_text(data.path)}
     score.write(folder, dataclasses.asdict(weights) | origins)
     return score
 

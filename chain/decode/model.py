@@ -1,12 +1,14 @@
 """A trained model with its front end, checked against each other and against the data."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from chain.data.check import CheckedData, CheckOptions, check_data, check_feature_dim
 from chain.data.data_dir import DataDir
+from chain.data.features import NetworkInput, RawFeatures
 from chain.decode.outputs import FRAMES_PER_CHUNK, OutputComputer
 from chain.errors import DataError
 from chain.experiment.folder import Experiment, Part
@@ -80,15 +82,22 @@ class Model:
         check_feature_dim(self.front_end.mfcc.num_ceps, self.nnet.dim("input"), self.front_end)
         return self.front_end.mfcc
 
-    def check(self, data: DataDir, lang: Lang | None = None) -> CheckedData:
-        return check_data(
+    def inputs(
+        self, data: DataDir, scratch: Path, lang: Lang | None = None
+    ) -> tuple[CheckedData, Iterator[NetworkInput]]:
+        """Check the data, and give what the network sees of it. Features wait on the disk of `scratch`."""
+        raw = RawFeatures(scratch)
+        checked = check_data(
             data,
             self.front_end,
             self.opts.check,
             lang=lang,
             frame_subsampling_factor=self.factor,
             feature_dim=self.nnet.dim("input"),
+            keep=raw.add,
+            seed=self.opts.srand,
         )
+        return checked, raw.network_inputs(checked.front_end)
 
 
 def needs_of(*folders: DataDir) -> tuple[Part, ...]:

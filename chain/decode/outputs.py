@@ -5,9 +5,11 @@ all lengths. As in Kaldi, the first and last frames are repeated for context, an
 of its middle frame. Without i-vectors the outputs do not depend on the width.
 """
 
+import functools
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,7 +40,10 @@ class _Chunk(NamedTuple):
 
 
 class OutputComputer:
-    """One object serves any number of threads."""
+    """A chunk has `width` output frames, and takes the frames at `input_times` from its first.
+
+    One object serves any number of threads. They take turns on a GPU, and run side by side on the CPU.
+    """
 
     def __init__(
         self,
@@ -49,16 +54,17 @@ class OutputComputer:
         *,
         precision: Precision = "auto",
     ) -> None:
-        self._forward = Forward(nnet, device, precision)
-        self._device, self._in_use = device, threading.Lock()
+        self._new_forward = functools.partial(Forward, nnet, device, precision)
+        self._idle, self._device = [self._new_forward()], device
+        self._turn = threading.Lock() if device.is_gpu else nullcontext()
         self._factor = frame_subsampling_factor
-        self._width = -(-frames_per_chunk // self._factor)
+        self.width = -(-frames_per_chunk // self._factor)
         self._batch_size = _CHUNKS_PER_BATCH[device.is_gpu]
         self._num_pdfs = nnet.dim("output")
         self._takes_ivectors = "ivector" in nnet.nodes
-        self._output_times = np.arange(self._width) * self._factor
+        self._output_times = np.arange(self.width) * self._factor
         left, right = nnet.context()
-        self._input_times = np.arange(-left, self._output_times[-1] + right + 1)
+        self.input_times = np.arange(-left, self._output_times[-1] + right + 1)
 
     def compute(self, inputs: Iterable[NetworkInput]) -> Iterator[tuple[NetworkInput, np.ndarray]]:
         """Each input, in order, with its float32 outputs (ceil(frames / factor), pdfs)."""
@@ -66,7 +72,7 @@ class OutputComputer:
         batch: list[_Chunk] = []
         for item in inputs:
             num_frames = -(-len(item.features) // self._factor)
-            firsts = range(0, num_frames, self._width)
+            firsts = range(0, num_frames, self.width)
             pending.append(_Pending(item, np.empty((num_frames, self._num_pdfs), np.float32), len(firsts)))
             for first in firsts:
                 batch.append(_Chunk(pending[-1], first))
@@ -91,28 +97,36 @@ class OutputComputer:
                     ) from None
                 self._batch_size //= 2
 
-    def _run_whole(self, batch: list[_Chunk]) -> None:
-        padded = batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
-        inputs = {
-            "input": NnetInput(self._input_times, np.stack([self._features(c) for c in padded], axis=1))
-        }
+    def run(self, features: Sequence[np.ndarray], ivectors: Sequence[np.ndarray], size: int) -> np.ndarray:
+        """float32 (chunks, width, pdfs) from each chunk's inputs, in a batch that is padded to `size`."""
+        padded = [place % len(features) for place in range(size)]
+        inputs = {"input": NnetInput(self.input_times, np.stack([features[i] for i in padded], axis=1))}
         if self._takes_ivectors:
-            inputs["ivector"] = NnetInput(
-                np.zeros(1, int), np.stack([self._ivector(c) for c in padded])[None]
-            )
-        with self._in_use:
-            outputs = self._forward(inputs, self._output_times)
-        for sequence, (utterance, first) in enumerate(batch):
-            rows = utterance.scores[first : first + self._width]
-            rows[:] = outputs[: len(rows), sequence]
+            inputs["ivector"] = NnetInput(np.zeros(1, int), np.stack([ivectors[i] for i in padded])[None])
+        with self._turn:
+            try:
+                forward = self._idle.pop()
+            except IndexError:
+                forward = self._new_forward()
+            try:
+                return forward(inputs, self._output_times).swapaxes(0, 1)[: len(features)]
+            finally:
+                self._idle.append(forward)
+
+    def _run_whole(self, batch: list[_Chunk]) -> None:
+        ivectors = [self._ivector(chunk) for chunk in batch if self._takes_ivectors]
+        outputs = self.run([*map(self._features, batch)], ivectors, 1 << (len(batch) - 1).bit_length())
+        for scores, (utterance, first) in zip(outputs, batch, strict=True):
+            rows = utterance.scores[first : first + self.width]
+            rows[:] = scores[: len(rows)]
             utterance.chunks_left -= 1
 
     def _features(self, chunk: _Chunk) -> np.ndarray:
-        frames = chunk.first * self._factor + self._input_times
+        frames = chunk.first * self._factor + self.input_times
         return chunk.utterance.item.features.take(frames, axis=0, mode="clip")
 
     def _ivector(self, chunk: _Chunk) -> np.ndarray:
-        last = min(chunk.first + self._width, len(chunk.utterance.scores)) - 1
+        last = min(chunk.first + self.width, len(chunk.utterance.scores)) - 1
         return chunk.utterance.item.ivector_at((chunk.first + last) * self._factor // 2)
 
 

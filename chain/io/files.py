@@ -41,6 +41,11 @@ def describe(name: Name) -> str:
     return "standard input" if name in ("-", "") else str(name)
 
 
+def name_as_text(path: Path) -> str:
+    """For writing into a text file. A file's name need not be UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def locate(name: Name) -> tuple[Path, int] | None:
     """The file and byte offset that an input name stands for; None for a pipe or standard input."""
     if isinstance(name, Path):
@@ -87,26 +92,6 @@ def check_writable(name: Name) -> None:
         _remove(probe)
 
 
-@contextmanager
-def atomic_directory(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `path`, and all that it held, when the block ends well."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_dir():
-        raise ChainError(f"{path}: is a file, but a folder is to be written there; choose another name")
-    fresh, old = _temporary_beside(target, may_be_folder=True), _temporary_beside(target, may_be_folder=True)
-    try:
-        with _writing(str(path)):
-            fresh.mkdir(parents=True)
-        yield fresh
-        with _writing(str(path)):
-            if target.exists():
-                target.rename(old)
-            fresh.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(fresh, ignore_errors=True)
-
-
 def _refuse_specifier(name: str) -> None:
     if _SPECIFIER.match(name):
         raise ChainError(f"{name}: a table was given where one file is expected; check the argument order")
@@ -143,9 +128,9 @@ def _is_stream(path: Path) -> bool:
     return os.path.exists(path) and not path.is_file() and not path.is_dir()
 
 
-def _temporary_beside(path: Path, may_be_folder: bool = False) -> Path:
+def _temporary_beside(path: Path) -> Path:
     target = Path(os.path.realpath(path))  # Kaldi's scripts spread outputs over disks with links
-    if os.path.isdir(target) and not may_be_folder:
+    if os.path.isdir(target):
         raise ChainError(f"{path}: is a folder, but a file is to be written there; choose another name")
     return target.parent / f".{target.name[:50]}.{os.urandom(6).hex()}.tmp"
 

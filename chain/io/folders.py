@@ -12,14 +12,13 @@ import fcntl
 import hashlib
 import os
 import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chain.errors import ChainError, DataError
-from chain.io.files import atomic_directory, open_output
+from chain.io.files import open_output
 
 Record = set[tuple[str, str]]  # a file's path within the folder, and its digest
 
@@ -55,10 +54,13 @@ def check_output_folder(path: Path, kind: str, always: Sequence[str] = (), maybe
 
 
 @contextmanager
-def output_folder(path: Path, kind: str, always: Sequence[str], maybe: Sequence[str] = ()) -> Iterator[Path]:
+def output_folder(
+    path: Path, kind: str, always: Sequence[str], maybe: Sequence[str] = (), *, adds: bool = False
+) -> Iterator[Path]:
     """Yield an empty folder, whose files take the place of the last run's in `path` if the block ends well.
 
-    It raises on entry as `check_output_folder` does, so do the work inside the block.
+    It raises on entry as `check_output_folder` does, so do the work inside the block. With `adds`, those of
+    earlier runs' files that this one does not write stay.
     """
     check_output_folder(path, kind, always, maybe)
     with _staging(path, kind) as fresh:
@@ -71,13 +73,14 @@ def output_folder(path: Path, kind: str, always: Sequence[str], maybe: Sequence[
             fresh.rename(path)
             return
         _write_record(path, kind, old | new)  # whenever we are killed, each file is in the record
-        for name, digest in old:
-            if name not in names and _digest(path / name) == digest:
+        earlier = {(name, digest) for name, digest in old if name not in names}
+        for name, digest in () if adds else earlier:
+            if _digest(path / name) == digest:
                 _remove(path, name)
         for name in sorted(names):
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             (fresh / name).replace(path / name)
-        _write_record(path, kind, new)
+        _write_record(path, kind, new | earlier if adds else new)
 
 
 def _refuse_others_files(path: Path, names: set[str], record: Record) -> None:
@@ -170,21 +173,3 @@ def _held(place: Path, output: Path) -> Iterator[None]:
         shutil.rmtree(place / "new", ignore_errors=True)
         lock.close()  # NFS cannot remove a folder that holds an open file
         shutil.rmtree(place, ignore_errors=True)
-
-
-@contextmanager
-def updated_directory(path: Path) -> Iterator[Path]:
-    """Yield an empty folder whose entries replace their namesakes in `path` once all of them are written."""
-    if not path.is_dir():
-        with atomic_directory(path) as fresh:
-            yield fresh
-        return
-    with tempfile.TemporaryDirectory(dir=path, prefix=".new-") as folder:
-        yield Path(folder)
-        for entry in sorted(Path(folder).iterdir()):
-            target = path / entry.name
-            if target.is_symlink():
-                target.unlink()
-            elif entry.is_dir() and target.is_dir():
-                shutil.rmtree(target)
-            entry.replace(target)

@@ -82,6 +82,3 @@ def best_candidate(references: Mapping[str, Words], hypotheses: Mapping[str, Seq
         errors = functools.cache(functools.partial(count_errors, references[key]))
         totals = [total + errors(words) for total, words in zip(totals, hypotheses[key], strict=True)]
     return totals.index(min(totals))
-
-
-CANDIDATES = candidates_around(Weights())

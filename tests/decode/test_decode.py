@@ -5,14 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-import soundfile
-import soxr
 
-from chain import ChainError, Recognizer
 from chain.cli import chain_align, chain_compute_feats, chain_make_graph, chain_prepare_lang
 from chain.cli.chain_decode import main as chain_decode
 from chain.data.data_dir import DataDir
-from chain.data.features import network_inputs
 from chain.decode.model import Model, ModelOptions
 from chain.feat.front_end import FrontEnd
 from chain.feat.ivector import IvectorExtractor
@@ -27,7 +23,7 @@ from chain.lang.lang import Lang
 from chain.lang.topology import chain_topology
 from chain.nnet.model import read_model
 from chain.search.weights import Weights
-from support.audio import write_files
+from support.audio import network_inputs, write_files
 from support.ivectors import write_random_extractor
 from support.lattices import lattice_paths
 from support.tones import tone_system
@@ -246,13 +242,15 @@ def test_a_data_folder_whose_name_is_not_utf8(tones, tone_data, tmp_path):
     assert json.loads((tmp_path / "out/wer.json").read_bytes())["data"].endswith("caf\\xe9")
 
 
-def test_transcripts_in_another_case_are_pointed_out(tones, tone_data, tmp_path, caplog):
+def test_transcripts_are_scored_as_they_are_said(tones, tone_data, tmp_path, caplog, capsys):
     data = shutil.copytree(tone_data[0], tmp_path / "data")
-    write_files(
-        data, {"text": [f"{key} {text.swapcase()}" for key, text in read_keyed(data / "text").items()]}
-    )
-    assert decode(tones, data, tmp_path / "out", "--write-lattices=false") == 0
-    assert re.search(r"(\d+) of \1 words are not in the graph.* but for case or punctuation", caplog.text)
+    written = [
+        f'{key} "{text.upper().replace("FOUR", "4")}."' for key, text in read_keyed(data / "text").items()
+    ]
+    write_files(data, {"text": [written[0] + " Six!", *written[1:]]})
+    assert decode(tones, data, tmp_path / "out", "--write-lattices=false", "--language=en") == 0
+    assert "0 ins, 1 del, 0 sub" in capsys.readouterr().out
+    assert re.search(r"1 of \d+ words are not in the graph.*six", caplog.text)
 
 
 def test_no_command_writes_over_a_folder_of_another_kind(tones, tone_data, tmp_path, caplog):
@@ -290,19 +288,3 @@ def test_ivectors_come_from_the_extractor_or_an_archive(tone_data, tmp_path, cap
     ):
         assert decode(system, data, tmp_path / "given", option) == 0
         assert (tmp_path / "given/lat.1.gz").read_bytes() == (tmp_path / "own/lat.1.gz").read_bytes()
-
-
-def test_recognizer_takes_files_and_samples(tones, tone_data):
-    recognizer, path = Recognizer(tones.exp, tones.graph, use_gpu="no"), tone_data[0] / "u000.wav"
-    words, samples = lines(tone_data[0] / "text")[0][1:], soundfile.read(path)[0]
-    for audio in (path, str(path), samples, soundfile.read(path, dtype="int16")[0]):
-        assert recognizer.recognize(audio) == words
-    assert recognizer.recognize(samples[:10]) == []
-    fast = soxr.resample(samples, 16000, 44100)
-    assert (
-        Recognizer(tones.exp, tones.graph, use_gpu="no", resample=True).recognize(fast, sample_rate=44100)
-        == words
-    )
-    for audio, rate, message in ((fast, 44100, "resample=True"), (samples * 32768, None, "from -1 to 1")):
-        with pytest.raises(ChainError, match=message):
-            recognizer.recognize(audio, sample_rate=rate)

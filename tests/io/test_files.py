@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from chain.errors import ChainError
-from chain.io.files import atomic_directory, check_writable, open_input, open_output
+from chain.io.files import check_writable, open_input, open_output
 
 needs_full_device = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 
@@ -94,14 +94,3 @@ def test_a_path_is_tested_before_the_work(tmp_path):
     ]:
         with pytest.raises(ChainError, match=cause):
             check_writable(name)
-
-
-def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
-    target = tmp_path / "exp/graph"
-    for name in ("old", "new"):
-        with atomic_directory(target) as folder:
-            (folder / name).touch()
-    with pytest.raises(KeyError), atomic_directory(target) as folder:
-        (folder / "half").touch()
-        raise KeyError
-    assert sorted(path.name for path in target.parent.rglob("*")) == ["graph", "new"]

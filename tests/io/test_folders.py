@@ -125,3 +125,10 @@ def test_no_history_loses_a_users_file(tmp_path_factory, history):
             assert contents(out) == FIRST | files | users
         except DataError:
             assert users and contents(out) == before
+
+
+def test_a_command_that_adds_keeps_its_earlier_files_and_may_replace_them(tmp_path):
+    for name, content in [("a", "1"), ("b", "1"), ("a", "2")]:
+        with output_folder(tmp_path, "transcript", [], [name], adds=True) as folder:
+            put(folder, {name: content})
+    assert contents(tmp_path) == {"a": "2", "b": "1"}

@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir
-from chain.data.features import network_inputs, with_global_stats
 from chain.feat.front_end import FrontEnd
 from chain.graph.hclg import GraphOptions, make_graph
 from chain.hmm.flat_tree import monophone_tree
@@ -20,7 +18,7 @@ from chain.lang.prepare_lang import prepare_lang
 from chain.lang.topology import chain_topology
 from chain.nnet.config import nnet_from_config
 from chain.nnet.model import AcousticModel, write_model
-from support.audio import write_files
+from support.audio import checked_features, write_files
 
 RATE = 16000
 HERTZ = {"SIL": 0, "A": 400, "B": 800, "C": 1400, "D": 2200, "E": 3300}
@@ -72,13 +70,13 @@ def tone_system(folder, front_end=None):
     make_graph(lang, folder / "lm.arpa", tree, model, system.graph, GraphOptions(remove_oov=True))
 
     truth = tone_folder(folder / "train", 12, seed=100)
-    checked = check_data(DataDir.read(folder / "train"), front_end or FrontEnd(), CheckOptions())
-    front_end = with_global_stats(checked.data, checked.front_end)
+    checked, raw = checked_features(DataDir.read(folder / "train"), front_end or FrontEnd())
+    front_end = raw.with_global_stats(checked.front_end)
     sounds = np.zeros(model.num_pdfs, int)
     names = [lang.phones.symbol(phone).split("_")[0] for phone in model.phone[1:]]
     sounds[model.pdf[1:]] = [list(HERTZ).index(name) if name in HERTZ else 0 for name in names]
     system.exp.mkdir()
-    nnet = _regression(list(network_inputs(checked.data, front_end)), truth, sounds, front_end.ivector_dim)
+    nnet = _regression(list(raw.network_inputs(front_end)), truth, sounds, front_end.ivector_dim)
     write_model(system.exp / "final.mdl", AcousticModel(model, nnet))
     write_object(system.exp / "tree", tree.write)
     lang.phones.write(system.exp / "phones.txt")

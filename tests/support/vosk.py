@@ -1,4 +1,4 @@
-"""Vosk, in a process of its own: it hangs in one that has imported kaldifst."""
+"""Vosk, through the script that the recipes use."""
 
 import subprocess
 import sys
