@@ -16,11 +16,12 @@ from chain.batches.batching import make_buckets
 from chain.data import augment
 from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir, Utterance
-from chain.data.features import features_from_audio, network_input, read_features, speaker_stats
+from chain.data.features import network_input
+from chain.data.reading import compute_features, read_features
 from chain.decode.model import needs_of
-from chain.errors import OptionError
+from chain.errors import DataError, OptionError
 from chain.experiment.folder import Experiment
-from chain.feat.audio import read_audio
+from chain.feat.cmvn import cmvn_stats
 from chain.io.fst import Fst, read_fst
 from chain.lang.lang import Lang
 from chain.objective.batch_shape import BatchShape
@@ -75,18 +76,21 @@ class ChainDataset(torch.utils.data.Dataset):
         self._experiment = experiment = Experiment.open(exp_dir, ["transitions", *needs_of(data)])
         self._seed, self.frame_subsampling_factor = seed, experiment.frame_subsampling_factor
         self.compiler = None if lang is None else _compiler(lang, experiment)
+        self._stats: dict[str, np.ndarray] = {}
         checked = check_data(
             data,
             dataclasses.replace(experiment.front_end, ivectors=None),
             CheckOptions(),
             lang=lang,
             frame_subsampling_factor=self.frame_subsampling_factor,
-            prefer_audio=perturb,
+            perturb=partial(augment.perturb, seed=seed) if perturb else None,
+            keep=self._count if experiment.front_end.cmvn.mode == "speaker" else None,
+            seed=seed,
         )
+        if perturb and not checked.can_perturb:
+            raise DataError(f"{data_dir}: perturbation needs audio, but the features come from feats.scp")
         self._front_end, self.feature_dim = checked.front_end, checked.feature_dim
-        self._data = data = augment.perturb(checked.data, seed=seed) if perturb else checked.data
-        by_speaker = self._front_end.cmvn.mode == "speaker"
-        self._stats = speaker_stats(data, self._front_end.mfcc, seed) if by_speaker else {}
+        self._data = data = checked.copies
         frames = np.ceil([checked.num_frames[u.source_key] / u.speed for u in data.utterances])
         self._batches = [
             batch
@@ -115,14 +119,15 @@ class ChainDataset(torch.utils.data.Dataset):
         padded = torch.nn.utils.rnn.pad_sequence(features, batch_first=True)
         return _Batch([u.key for u in utterances], padded, torch.from_numpy(lengths), supervision)
 
+    def _count(self, utterance: Utterance, raw: np.ndarray) -> None:
+        self._stats[utterance.speaker] = cmvn_stats(raw) + self._stats.get(utterance.speaker, 0)
+
     def _features(self, utterance: Utterance) -> np.ndarray:
         if self._data.has_features:
             raw = read_features(utterance)
         else:
-            assert utterance.audio is not None and self._front_end.mfcc is not None
-            raw = features_from_audio(
-                utterance, read_audio(utterance.audio), self._front_end.mfcc, self._seed
-            )
+            assert self._front_end.mfcc is not None
+            raw = compute_features(utterance, self._front_end.mfcc, self._seed)
         return network_input(utterance, raw, self._front_end, self._stats.get(utterance.speaker)).features
 
 

@@ -15,13 +15,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from chain import ChainError, ChainTrainingOptions, DenominatorGraph, Supervision, read_chain_examples
 from chain.data.data_dir import DataDir
-from chain.data.features import network_inputs
 from chain.experiment.folder import Experiment
 from chain.io.holders import MATRIX
 from chain.io.stream import Reader, read_object
 from chain.io.table import TableWriter, read_table
 from chain.io.text import read_keyed
-from support.audio import write_files
+from support.audio import network_inputs, write_files
 from support.objective import (
     expected_objective,
     random_den_fst,
