@@ -13,9 +13,14 @@ A link's slack is how much worse than the best the best path through it is:
 and a token's slack is the least of its links'. Whenever the arrays fill up, links with more slack than the
 lattice beam are dropped, giving the newest tokens no slack, since any of them may still win. Memory therefore
 follows the size of the lattice and not that of the search.
+
+With a look-ahead graph (`chain.search.lookahead`), a token is a state of HCL together with a state of G, its
+context. The arcs of their composition are worked out as they are taken, and never stored.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,14 +28,16 @@ from chain.errors import DataError
 from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import Fst
 from chain.options import option
+from chain.search.grammar import matches
 from chain.search.lattice import LINK, Lattice
+from chain.search.lookahead import LookaheadTables, potential
 from cudamatrix.jit import jit
 
-_TOKEN = np.dtype([("cost", "f8"), ("state", "i4"), ("next_in_level", "i4")])
-_STEP = np.dtype([("source", "i4"), ("target", "i4"), ("arc", "i4"), ("acoustic", "f4")])
+_TOKEN = np.dtype(
+    [("cost", "f8"), ("state", "i4"), ("context", "i4"), ("potential", "f4"), ("next_in_level", "i4")]
+)
 _FRAME, _FIRST, _TOKENS, _LINKS = range(4)  # the cursor: next frame, its first token, and what is in use
-_INITIAL_CAPACITY = 1 << 17
-_FULL = -np.inf
+_INITIAL_CAPACITY = 1 << 17  # a power of two
 _BEAM_MARGIN = 0.5  # widens the beam that a limit on tokens implies, so that the limit itself decides
 
 
@@ -42,79 +49,129 @@ class SearchOptions:
     lattice_beam: float = option(8.0, "Lattices keep paths within this cost of the best", minimum=0)
 
 
-class SearchGraph:
-    """A graph made ready for search. One object serves any number of threads."""
+class _Arrays(NamedTuple):
+    """pdfs: by input label, -1 for those that take no frame. levels: by state, see `_epsilon_levels`."""
 
-    def __init__(self, fst: Fst, transition_model: TransitionModel, name: str) -> None:
+    offsets: np.ndarray
+    arcs: np.ndarray
+    pdfs: np.ndarray
+    levels: np.ndarray
+
+
+class SearchGraph:
+    """A graph made ready for search. One object serves any number of threads.
+
+    `fst` is HCLG, or HCL if there is a `lookahead`. Its input labels `disambig` count as no input.
+    """
+
+    def __init__(
+        self,
+        fst: Fst,
+        transition_model: TransitionModel,
+        name: str,
+        lookahead: LookaheadTables | None = None,
+        disambig: Sequence[int] = (),
+    ) -> None:
         labels, highest = fst.arcs["ilabel"], transition_model.num_transition_ids
         if not fst.num_states or fst.start < 0:
             raise DataError(f"{name}: the graph is empty")
-        if labels.min(initial=0) < 0 or labels.max(initial=0) > highest:
+        arcs = np.require(fst.arcs, requirements=["C", "A", "W"])
+        others = labels[(labels < 0) | (labels > highest)]
+        if (
+            len(unknown := others[~np.isin(others, disambig)])
+            or min(disambig, default=highest + 1) <= highest
+        ):
             raise DataError(
-                f"{name}: has input label {labels.max()}, but the model has only {highest} "
-                "transition-ids; make the graph again from this model with chain-make-graph"
+                f"{name}: has input label {max(unknown, default=None) or min(disambig)}, but the model has "
+                f"{highest} transition-ids; make the graph again from this model with chain-make-graph"
             )
-        self.fst = fst
-        self._offsets, self._arcs = (
-            fst.offsets.astype(np.int64),
-            np.require(fst.arcs, requirements=["C", "A", "W"]),
+        pdfs = np.concatenate([[-1], transition_model.pdf[1:], [-1]], dtype=np.int32)
+        silent = np.flatnonzero((labels == 0) | (labels > highest))
+        if lookahead is not None:  # such as the loops for #0, arcs with a word that G lacks are never taken
+            words = arcs["olabel"][silent]
+            silent = silent[(words == 0) | np.isin(words, lookahead.grammar.labels)]
+        self.fst, self.lookahead, self.num_pdfs = fst, lookahead, transition_model.num_pdfs
+        self.arrays = _Arrays(
+            np.asarray(fst.offsets, np.int64), arcs, pdfs, _epsilon_levels(fst, silent, name)
         )
-        self._pdfs = transition_model.pdf.astype(np.int32)
-        self._num_pdfs = transition_model.num_pdfs
-        self._levels = _epsilon_levels(fst, name)
-        self._num_levels = int(self._levels.max()) + 1
+        self.num_levels = int(self.arrays.levels.max()) + 1
+
+    def begin(self, opts: SearchOptions) -> "Search":
+        return Search(self, opts)
 
     def search(self, scores: np.ndarray, opts: SearchOptions) -> Lattice | None:
-        """scores: float32 (frames, pdfs), log-likelihoods. None if every path dies before the last frame."""
-        assert scores.shape[1] == self._num_pdfs
-        scores = np.require(scores, np.float32, ["C", "A", "W"])
-        tokens, links = np.empty(_INITIAL_CAPACITY, _TOKEN), np.empty(_INITIAL_CAPACITY, _STEP)
-        tokens[0] = (0.0, self.fst.start, -1)
-        cursor = np.array([-1, 0, 1, 0])
-        token_of_state = np.zeros(self.fst.num_states, np.int32)
-        heads = np.empty(self._num_levels, np.int32)
-        beams = (float(opts.beam), opts.max_active, min(opts.min_active, opts.max_active))
-        graph = (self._offsets, self._arcs, self._pdfs, self._levels)
-        stopped_at = -1
-        while not _advance(*graph, scores, *beams, tokens, links, token_of_state, heads, cursor):
-            newest_slack = np.zeros(cursor[_TOKENS] - cursor[_FIRST])
-            _prune(self._arcs, tokens, links, cursor, newest_slack, float(opts.lattice_beam))
-            if cursor[_FRAME] == stopped_at or 4 * max(cursor[_TOKENS], cursor[_LINKS]) > len(links):
-                tokens, links = (np.concatenate([array, np.empty_like(array)]) for array in (tokens, links))
-            stopped_at = cursor[_FRAME]
-        return self._finish(tokens, links, cursor, float(opts.lattice_beam))
+        """A whole utterance at once."""
+        search = self.begin(opts)
+        search.advance(scores)
+        return search.finish()
 
-    def _finish(
-        self, tokens: np.ndarray, links: np.ndarray, cursor: np.ndarray, beam: float
-    ) -> Lattice | None:
-        last = tokens[cursor[_FIRST] : cursor[_TOKENS]]
-        if not len(last):
+
+class Search:
+    """The search of one utterance. Its results do not depend on how the scores are cut into chunks."""
+
+    def __init__(self, graph: SearchGraph, opts: SearchOptions) -> None:
+        self._graph, self._lattice_beam = graph, float(opts.lattice_beam)
+        self._beams = float(opts.beam), opts.max_active, min(opts.min_active, opts.max_active)
+        self._tokens, self._links = np.empty(_INITIAL_CAPACITY, _TOKEN), np.empty(_INITIAL_CAPACITY, LINK)
+        self._tokens[0] = (0.0, graph.fst.start, -1, 0.0, -1)
+        self._cursor = np.array([-1, 0, 1, 0])
+        self._table = np.zeros(2 * _INITIAL_CAPACITY, np.int32)
+        self._heads = np.empty(1 + graph.num_levels, np.int32)
+        self.advance(np.zeros((0, graph.num_pdfs), np.float32))
+
+    def advance(self, scores: np.ndarray) -> None:
+        """Take the next frames. scores: (frames, pdfs), log-likelihoods."""
+        graph, cursor, stopped_at = self._graph, self._cursor, None
+        assert scores.shape[1] == graph.num_pdfs
+        fixed = graph.arrays, graph.lookahead, np.require(scores, np.float32, ["C", "A", "W"]), *self._beams
+        while not _advance(*fixed, self._tokens, self._links, self._table, self._heads, cursor):
+            _prune(self._tokens, self._links, cursor, np.zeros(len(self._newest)), self._lattice_beam)
+            if cursor[_FRAME] == stopped_at or 4 * max(cursor[_TOKENS], cursor[_LINKS]) > len(self._links):
+                self._tokens, self._links = (np.resize(a, 2 * len(a)) for a in (self._tokens, self._links))
+            self._table, stopped_at = np.zeros(2 * len(self._tokens), np.int32), cursor[_FRAME]
+        cursor[_FRAME] = 0
+
+    def best_path(self) -> np.ndarray:
+        """The links (LINK) that lead to the best token so far, whether or not a sentence can end there."""
+        if not len(self._newest):
+            return self._links[:0].copy()
+        best = self._cursor[_FIRST] + self._newest["cost"].argmin()
+        return self._links[_trace_back(self._tokens, self._links[: self._cursor[_LINKS]], best)]
+
+    @property
+    def final_relative_cost(self) -> float:
+        """How much more the best path that ends here costs than the best of all; inf if none can."""
+        costs = self._newest["cost"]
+        return float((costs + self._final_costs()).min() - costs.min()) if len(costs) else np.inf
+
+    def finish(self) -> Lattice | None:
+        """End the search. None if every path has died."""
+        if not len(self._newest):
             return None
-        is_complete = bool(np.isfinite(self.fst.final[last["state"]]).any())
-        totals = last["cost"] + (self.fst.final[last["state"]] if is_complete else 0)
-        _prune(self._arcs, tokens, links, cursor, totals - totals.min(), beam)
-        final = np.full(cursor[_TOKENS], np.inf, np.float32)
-        ends = slice(cursor[_FIRST], cursor[_TOKENS])
-        final[ends] = self.fst.final[tokens["state"][ends]] if is_complete else 0
-        steps = links[: cursor[_LINKS]]
-        arcs = self._arcs[steps["arc"]]
-        columns = [
-            steps["source"],
-            steps["target"],
-            arcs["ilabel"],
-            arcs["olabel"],
-            arcs["weight"],
-            steps["acoustic"],
-        ]
-        return Lattice.from_links(np.rec.fromarrays(columns, LINK).view(LINK, np.ndarray), final, is_complete)
+        is_complete = bool(np.isfinite(ends := self._final_costs()).any())
+        totals = self._newest["cost"] + (ends if is_complete else 0)
+        _prune(self._tokens, self._links, self._cursor, totals - totals.min(), self._lattice_beam)
+        final = np.full(self._cursor[_TOKENS], np.inf, np.float32)
+        final[self._cursor[_FIRST] :] = self._final_costs() if is_complete else 0
+        return Lattice.from_links(self._links[: self._cursor[_LINKS]], final, is_complete)
+
+    @property
+    def _newest(self) -> np.ndarray:
+        return self._tokens[self._cursor[_FIRST] : self._cursor[_TOKENS]]
+
+    def _final_costs(self) -> np.ndarray:
+        tokens, lookahead = self._newest, self._graph.lookahead
+        costs = self._graph.fst.final[tokens["state"]]
+        if lookahead is None:
+            return costs
+        return costs + lookahead.grammar.final[tokens["context"]] - tokens["potential"]
 
 
-def _epsilon_levels(fst: Fst, name: str) -> np.ndarray:
-    """By state, the length of the longest path without input that ends in it; -1 if no such arc leaves it."""
-    arcs = np.flatnonzero(fst.arcs["ilabel"] == 0)
-    sources, targets = np.searchsorted(fst.offsets, arcs, side="right") - 1, fst.arcs["nextstate"][arcs]
-    levels = np.full(fst.num_states, -1, np.int32)
-    level = 0
+def _epsilon_levels(fst: Fst, silent: np.ndarray, name: str) -> np.ndarray:
+    """By state, 1 + the length of the longest path of `silent` arcs to it; 0 if no such arc leaves it."""
+    sources, targets = np.searchsorted(fst.offsets, silent, side="right") - 1, fst.arcs["nextstate"][silent]
+    levels = np.zeros(fst.num_states, np.int32)
+    level = 1
     while len(sources):
         levels[sources] = level
         follows = np.isin(sources, targets)
@@ -126,136 +183,127 @@ def _epsilon_levels(fst: Fst, name: str) -> np.ndarray:
 
 @jit()
 def _advance(
-    offsets: np.ndarray,
-    arcs: np.ndarray,
-    pdfs: np.ndarray,
-    levels: np.ndarray,
+    graph: _Arrays,
+    lookahead: LookaheadTables | None,
     scores: np.ndarray,
     beam: float,
     max_active: int,
     min_active: int,
     tokens: np.ndarray,
     links: np.ndarray,
-    token_of_state: np.ndarray,
+    table: np.ndarray,
     heads: np.ndarray,
     cursor: np.ndarray,
 ) -> bool:
-    """Search on from the cursor; frame -1 only leaves the start state. False if a frame did not fit."""
+    """Search on from the cursor. False if a frame did not fit.
+
+    `heads` begin the lists of tokens to expand: at level 0 the last frame's survivors, best first so that it
+    sets a limit at once, and then the new tokens by level.
+    """
     while cursor[_FRAME] < len(scores) and cursor[_FIRST] < cursor[_TOKENS]:
-        ahead = cursor.copy()
-        best, cutoff, limit = _cutoff(tokens, cursor[_FIRST], cursor[_TOKENS], beam, max_active, min_active)
-        if cursor[_FRAME] >= 0:
-            row = scores[cursor[_FRAME]]
-            limit = _emit(offsets, arcs, pdfs, row, best, cutoff, limit, tokens, links, token_of_state, ahead)
-        if limit == _FULL or not _follow_epsilons(
-            offsets, arcs, levels, limit, tokens, links, token_of_state, heads, ahead
-        ):
+        first, end = cursor[_FIRST], cursor[_TOKENS]
+        best, cutoff, next_beam = _cutoff(tokens, first, end, beam, max_active, min_active)
+        heads[:], heads[0], last = -1, best, best
+        for token in range(first, end):
+            if tokens[token].cost <= cutoff and token != best:
+                tokens[last].next_in_level, last = token, token
+        tokens[last].next_in_level = -1
+        if not _expand(graph, lookahead, scores, next_beam, tokens, links, table, heads, cursor):
             return False
-        ahead[_FRAME] += 1
-        for field in range(len(cursor)):
-            cursor[field] = ahead[field]
     return True
 
 
 @jit()
-def _emit(
-    offsets: np.ndarray,
-    arcs: np.ndarray,
-    pdfs: np.ndarray,
+def _expand(
+    graph: _Arrays,
+    lookahead: LookaheadTables | None,
     scores: np.ndarray,
-    best: int,
-    cutoff: float,
     beam: float,
     tokens: np.ndarray,
     links: np.ndarray,
-    token_of_state: np.ndarray,
-    cursor: np.ndarray,
-) -> float:
-    """Make the next frame's tokens from those up to `cutoff`. Returns their limit in cost, or _FULL."""
-    first, end, num_links = cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS]
-    num_tokens, limit, state = end, np.inf, tokens[best].state
-    for arc in range(offsets[state], offsets[state + 1]):  # a first bound, from the best token
-        if arcs[arc].ilabel:
-            limit = min(limit, tokens[best].cost + arcs[arc].weight - scores[pdfs[arcs[arc].ilabel]] + beam)
-    for source in range(first, end):
-        state, so_far = tokens[source].state, tokens[source].cost
-        if so_far > cutoff:
-            continue
-        if max(num_tokens, num_links) + offsets[state + 1] - offsets[state] > len(links):
-            return _FULL
-        for arc in range(offsets[state], offsets[state + 1]):
-            if arcs[arc].ilabel:
-                acoustic = -scores[pdfs[arcs[arc].ilabel]]
-                cost = so_far + arcs[arc].weight + acoustic
-                if cost < limit:
-                    limit = min(limit, cost + beam)
-                    target = _reach(tokens, token_of_state, end, num_tokens, arcs[arc].nextstate, cost)
-                    _record(links[num_links], source, target, arc, acoustic)
-                    num_tokens, num_links = max(num_tokens, target + 1), num_links + 1
-    cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS] = end, num_tokens, num_links
-    return limit
-
-
-@jit()
-def _follow_epsilons(
-    offsets: np.ndarray,
-    arcs: np.ndarray,
-    levels: np.ndarray,
-    limit: float,
-    tokens: np.ndarray,
-    links: np.ndarray,
-    token_of_state: np.ndarray,
+    table: np.ndarray,
     heads: np.ndarray,
     cursor: np.ndarray,
 ) -> bool:
-    """Add what the newest tokens reach without input, under the cost `limit`. False if that does not fit."""
-    first, num_tokens, num_links = cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS]
-    heads[:] = -1
-    for token in range(first, num_tokens):
-        _enlist(tokens, heads, levels, token)
+    """Make one frame's tokens, and move the cursor on if they fit.
+
+    Frame -1 takes one made-up arc, from token 0 into the start state and the start of G.
+    """
+    offsets, arcs, pdfs, levels = graph
+    frame, first, num_links = cursor[_FRAME], cursor[_TOKENS], cursor[_LINKS]
+    num_tokens, limit = first, np.inf
     for level in range(len(heads)):
-        source = heads[level]
+        source, is_start = heads[level], frame < 0 and level == 0
         while source >= 0:
-            state, so_far = tokens[source].state, tokens[source].cost
-            if max(num_tokens, num_links) + offsets[state + 1] - offsets[state] > len(links):
-                return False
-            for arc in range(offsets[state], offsets[state + 1]):
-                cost = so_far + arcs[arc].weight
-                if arcs[arc].ilabel == 0 and cost < limit:
-                    target = _reach(tokens, token_of_state, first, num_tokens, arcs[arc].nextstate, cost)
-                    _record(links[num_links], source, target, arc, np.float32(0))
-                    num_links += 1
-                    if target == num_tokens:
-                        _enlist(tokens, heads, levels, target)
-                        num_tokens += 1
-            source = tokens[source].next_in_level
-    cursor[_TOKENS], cursor[_LINKS] = num_tokens, num_links
+            token = tokens[source]
+            state, so_far = token.state, token.cost
+            for arc in range(0 if is_start else offsets[state], 1 if is_start else offsets[state + 1]):
+                label, word, target, weight, acoustic = 0, 0, state, np.float32(0), np.float32(0)
+                if not is_start:
+                    pdf = pdfs[min(arcs[arc].ilabel, len(pdfs) - 1)]
+                    if (pdf < 0) == (level == 0):
+                        continue
+                    word, target, weight = arcs[arc].olabel, arcs[arc].nextstate, arcs[arc].weight
+                    if pdf >= 0:
+                        label, acoustic = arcs[arc].ilabel, -scores[frame, pdf]
+                    if not so_far + weight + acoustic < limit:  # G can only add to it
+                        continue
+
+                low, high = -1, 0  # the arcs of G to take; -1 stands for none
+                if lookahead is not None and word:
+                    low, high = matches(lookahead.grammar, token.context, word)
+                for match in range(low, high):
+                    entry, stop, grammar_cost = -1, 0, np.float32(0)  # likewise, of its closure
+                    if lookahead is not None and (match >= 0 or is_start):
+                        entered = lookahead.grammar.start
+                        if match >= 0:
+                            taken = lookahead.grammar.arcs[match]
+                            word, entered, grammar_cost = taken.olabel, taken.nextstate, taken.weight
+                        entry, stop = (
+                            lookahead.grammar.closures[entered],
+                            lookahead.grammar.closures[entered + 1],
+                        )
+                    for place in range(entry, stop):
+                        context, ahead, total = token.context, token.potential, weight
+                        if lookahead is not None:
+                            if place >= 0:
+                                context = lookahead.grammar.closure[place].state
+                                total += grammar_cost + lookahead.grammar.closure[place].cost
+                            if place >= 0 or lookahead.set_of[target] != lookahead.set_of[state]:
+                                ahead = potential(lookahead, target, context)
+                                total += ahead - token.potential
+                        cost = so_far + total + acoustic
+                        if not cost < limit:
+                            continue
+                        if max(num_tokens, num_links) == len(links):
+                            return False
+                        if level == 0:
+                            limit = min(limit, cost + beam)
+
+                        slot = _slot(tokens, table, first, target, context)
+                        if table[slot] < first:
+                            table[slot], new, num_tokens = num_tokens, tokens[num_tokens], num_tokens + 1
+                            new.cost, new.state, new.context, new.potential = cost, target, context, ahead
+                            if levels[target]:
+                                new.next_in_level, heads[levels[target]] = heads[levels[target]], table[slot]
+                        reached, link, num_links = table[slot], links[num_links], num_links + 1
+                        tokens[reached].cost = min(tokens[reached].cost, cost)
+                        link.source, link.target, link.transition_id = source, reached, label
+                        link.word, link.graph, link.acoustic = word, total, acoustic
+            source = token.next_in_level
+    cursor[_FRAME], cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS] = frame + 1, first, num_tokens, num_links
     return True
 
 
-@jit()
-def _reach(
-    tokens: np.ndarray, token_of_state: np.ndarray, first: int, end: int, state: int, cost: float
-) -> int:
-    """The token of `state` among tokens[first:end], or a new one at `end`. Stale entries need no clearing."""
-    token = token_of_state[state]
-    if first <= token < end and tokens[token].state == state:
-        tokens[token].cost = min(tokens[token].cost, cost)
-        return token
-    token_of_state[state], tokens[end].state, tokens[end].cost = end, state, cost
-    return end
-
-
-@jit()
-def _record(link: np.record, source: int, target: int, arc: int, acoustic: np.float32) -> None:
-    link["source"], link["target"], link["arc"], link["acoustic"] = source, target, arc, acoustic
-
-
-@jit()
-def _enlist(tokens: np.ndarray, heads: np.ndarray, levels: np.ndarray, token: int) -> None:
-    level = levels[tokens[token].state]
-    if level >= 0:
-        tokens[token].next_in_level, heads[level] = heads[level], token
+@jit(inline="always")
+def _slot(tokens: np.ndarray, table: np.ndarray, first: int, state: int, context: int) -> int:
+    """The place of a state's token in the hash table. Tokens before `first` count as gaps."""
+    slot = ((state * 0x2545F491 + context * 0x4F1BBCDD) >> 8) & (len(table) - 1)
+    while table[slot] >= first and (
+        tokens[table[slot]].state != state or tokens[table[slot]].context != context
+    ):
+        slot = (slot + 1) & (len(table) - 1)
+    return slot
 
 
 @jit()
@@ -300,13 +348,23 @@ def _select(values: np.ndarray, rank: int) -> float:
 
 
 @jit()
+def _trace_back(tokens: np.ndarray, links: np.ndarray, token: int) -> np.ndarray:
+    """The numbers of the links on the best path to `token`."""
+    path, start = np.empty(len(links), np.int32), len(links)
+    for index in range(len(links) - 1, -1, -1):
+        link = links[index]
+        if (
+            link.target == token
+            and tokens[link.source].cost + link.graph + link.acoustic == tokens[token].cost
+        ):
+            token, start = link.source, start - 1
+            path[start] = index
+    return path[start:]
+
+
+@jit()
 def _prune(
-    arcs: np.ndarray,
-    tokens: np.ndarray,
-    links: np.ndarray,
-    cursor: np.ndarray,
-    newest_slack: np.ndarray,
-    beam: float,
+    tokens: np.ndarray, links: np.ndarray, cursor: np.ndarray, newest_slack: np.ndarray, beam: float
 ) -> None:
     """Drop the links and tokens with more slack than `beam`, and close the gaps."""
     first, end, num_links = cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS]
@@ -315,11 +373,11 @@ def _prune(
         slack[token] = newest_slack[token - first] if token >= first else np.inf
     for index in range(num_links - 1, -1, -1):
         link = links[index]
-        excess = tokens[link.source].cost + arcs[link.arc].weight + link.acoustic - tokens[link.target].cost
+        excess = tokens[link.source].cost + link.graph + link.acoustic - tokens[link.target].cost
         excess += slack[link.target]
         slack[link.source] = min(slack[link.source], excess)
         if excess > beam or excess == np.inf:
-            link.arc = -1
+            link.source = -1
     place, kept = np.empty(end, np.int32), 0
     for token in range(end):
         place[token] = kept
@@ -328,7 +386,8 @@ def _prune(
             kept += 1
     cursor[_FIRST], cursor[_TOKENS], kept = place[first], kept, 0
     for link in links[:num_links]:
-        if link.arc >= 0:
-            _record(links[kept], place[link.source], place[link.target], link.arc, link.acoustic)
+        if link.source >= 0:
+            link.source, link.target = place[link.source], place[link.target]
+            links[kept] = link
             kept += 1
     cursor[_LINKS] = kept

@@ -206,13 +206,13 @@ def _divide(group: list[_Entry], pool: list[int]) -> tuple[_Entry, list[_Entry],
         graph, acoustic = entry.graph - best.graph, entry.acoustic - best.acoustic
         rest.append(_Entry(entry.state, graph, acoustic, entry.start + shared, entry.end))
         for value in (~entry.state, round(graph / _QUANTUM), round(acoustic / _QUANTUM)):
-            digest = _mix(digest, value)
+            digest = mix(digest, value)
         for place in range(entry.start + shared, entry.end):
-            digest = _mix(digest, pool[place])
+            digest = mix(digest, pool[place])
     return _Entry(0, best.graph, best.acoustic, best.start, best.start + shared), rest, digest
 
 
 @jit()
-def _mix(digest: int, value: int) -> int:
+def mix(digest: int, value: int) -> int:
     mixed = np.uint64(digest ^ value) * np.uint64(0x9E3779B97F4A7C15)
     return int(np.int64(mixed ^ (mixed >> np.uint64(29))))

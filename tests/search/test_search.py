@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import math
 from unittest import mock
 
@@ -10,9 +12,11 @@ from numpy.testing import assert_array_equal
 from chain.errors import DataError
 from chain.hmm.flat_tree import monophone_tree
 from chain.hmm.transition_model import TransitionModel
-from chain.io.fst import Fst
+from chain.io.fst import Fst, offsets_of
 from chain.lang.topology import chain_topology
 from chain.search import search
+from chain.search.grammar import prepare_grammar
+from chain.search.lookahead import prepare_lookahead
 from chain.search.search import SearchGraph, SearchOptions
 from chain.search.weights import Weights
 from chain.search.word_lattice import determinize
@@ -152,3 +156,74 @@ def test_dead_ends_and_unusable_graphs():
         SearchGraph(Fst.from_arcs([0, 1], [1, 0], 0, 0, 0, [0, 0]), MODEL, "HCLG")
     with pytest.raises(DataError, match="HCLG: has input label 99"):
         SearchGraph(Fst.from_arcs([0], [0], 99, 0, 0, [0]), MODEL, "HCLG")
+
+
+@given(seed=st.integers(0, 10**6), cuts=st.lists(st.integers(0, 60), max_size=5).map(sorted))
+def test_chunks_give_the_whole_and_the_best_path_so_far(seed, cuts):
+    rng, opts = np.random.default_rng(seed), SearchOptions(beam=6, lattice_beam=2)
+    fst, scores = random_graph(rng, 30, 120), random_scores(rng, 60)
+    graph = SearchGraph(fst, MODEL, "graph")
+    ends_anywhere = SearchGraph(dataclasses.replace(fst, final=np.zeros(30, np.float32)), MODEL, "graph")
+    with mock.patch.object(search, "_INITIAL_CAPACITY", 16):
+        stream = graph.begin(opts)
+    for start, end in itertools.pairwise([0, *cuts, 60]):
+        stream.advance(scores[start:end])
+        best = ends_anywhere.search(scores[:end], opts).best_path(Weights())
+        assert path_cost(stream.best_path()) == pytest.approx(path_cost(best), abs=1e-4)
+        assert np.count_nonzero(stream.best_path()["transition_id"]) == end
+    gap, lattice = stream.final_relative_cost, stream.finish()
+    assert_array_equal(lattice.links, graph.search(scores, opts).links)
+    path = lattice.best_path(Weights())
+    total = path_cost(path) + lattice.final[path["target"][-1]] if lattice.is_complete else np.inf
+    assert gap == pytest.approx(total - path_cost(best), abs=1e-4)
+
+
+def random_grammar(rng, num_states=4, num_arcs=10):
+    """Words 1 to 3 write 11 to 13. Back-off arcs, which read 4 or nothing, lead to lower states."""
+    source, target = rng.integers(num_states, size=(2, num_arcs))
+    word = rng.integers(1, 4, num_arcs) * ~((target < source) & (rng.random(num_arcs) < 0.7))
+    labels = np.where(word, word, rng.choice([0, 4])), np.where(word, word + 10, 0)
+    final = np.where(rng.random(num_states) < 0.6, rng.random(num_states), np.inf)
+    return Fst.from_arcs(source, target, *labels, rng.uniform(-0.5, 3, num_arcs), final, num_states - 1)
+
+
+def grammar_cost(fst, words, state):
+    """Of the best path that writes `words`."""
+    costs = [np.inf if words else fst.final[state]]
+    for _, word, weight, target in fst.arcs[fst.offsets[state] : fst.offsets[state + 1]].tolist():
+        if not word or (word,) == words[:1]:
+            costs.append(weight + grammar_cost(fst, words[bool(word) :], target))
+    return min(costs)
+
+
+def reach(fst, final_label=5):
+    sets = [{final_label} if cost < np.inf else set() for cost in fst.final]
+    for _, (source, arc) in itertools.product(sets, list(zip(fst.sources, fst.arcs, strict=True))):
+        sets[source] |= {arc["olabel"]} if arc["olabel"] else sets[arc["nextstate"]]
+    intervals = [(label, label + 1) for labels in sets for label in sorted(labels)]
+    return (
+        offsets_of(np.array(list(map(len, sets)))),
+        np.array(intervals, np.int32).reshape(-1, 2),
+        final_label,
+    )
+
+
+@settings(max_examples=100)
+@given(seed=st.integers(0, 10**6), num_frames=st.integers(0, 4))
+def test_lookahead_gives_the_paths_of_the_composition(seed, num_frames):
+    rng = np.random.default_rng(seed)
+    hcl, grammar, scores = random_graph(rng, 5, 11), random_grammar(rng), random_scores(rng, num_frames)
+    expected = {}
+    for labels, graph, acoustic, _ in enumerate_paths(hcl, scores):
+        words = tuple(label + 10 for label in labels)
+        if (cost := graph + acoustic + grammar_cost(grammar, words, grammar.start)) < np.inf:
+            expected[words] = min(cost, expected.get(words, np.inf))
+    hcl.arcs["ilabel"][hcl.arcs["ilabel"] == 0] = 99
+    lookahead = prepare_lookahead(prepare_grammar(grammar, "G", "ilabel"), *reach(hcl))
+    with mock.patch.object(search, "_INITIAL_CAPACITY", 4):
+        lattice = SearchGraph(hcl, MODEL, "HCL", lookahead, [99]).search(scores, NO_PRUNING)
+    assert (lattice is not None and lattice.is_complete) == bool(expected)
+    if expected:
+        paths = lattice_paths(determinize(lattice, math.inf)[0])
+        found = {words: graph + acoustic for words, graph, acoustic, _ in paths}
+        assert found == pytest.approx(expected, abs=TOLERANCE)
