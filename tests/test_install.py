@@ -45,8 +45,11 @@ def test_the_wheel_has_every_file_of_the_packages_and_every_command(source, whee
     assert {path.relative_to(source).as_posix() for path in files} == {
         name for name in wheel.namelist() if name.partition("/")[0] in PACKAGES
     }
-    scripts = {Path(name).name for name in wheel.namelist() if ".data/scripts/" in name}
-    assert scripts == {path.name for path in (source / "bin").iterdir()}
+    (listing,) = (name for name in wheel.namelist() if name.endswith("/entry_points.txt"))
+    scripts = dict(re.findall(r"(\S+) = (\S+):main", wheel.read(listing).decode()))
+    assert scripts.keys() == {path.name for path in (source / "bin").iterdir()}
+    for name, module in scripts.items():
+        assert f"from {module} import main" in (source / "bin" / name).read_text()
 
 
 def imported_libraries(path):
