@@ -74,8 +74,6 @@ class Option:
                 if choice.lower() in (text.lower(), _SYNONYMS.get(text.lower())):
                     return choice
             raise OptionError(f"--{self.name}={text}: choose one of {', '.join(choices)}")
-        if self.kind is Path:
-            return parse_path(text, f"--{self.name}")
         try:
             value = _BOOLEANS[text.lower()] if self.kind is bool else self.kind(text)
             if self.kind is float and math.isnan(value):
@@ -112,13 +110,9 @@ def with_options(opts: T, values: Mapping[str, str], prefix: str = "") -> T:
 
 
 def parse_path(text: str, role: str) -> Path:
-    """A name as typed, which scripts and records must be able to hold. Errors call it `role`."""
+    """Path("") would be the current folder. Errors call the name `role`."""
     if not text:
         raise OptionError(f"{role} is an empty name; name a file or folder, or . for the current one")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise OptionError(f"{role}: the name {text!a} is not UTF-8; rename it") from None
     return Path(text)
 
 

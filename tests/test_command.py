@@ -46,6 +46,8 @@ def main(calls):
             bytearray(2**62)
         if specifier == "open":
             folder.open()
+        if specifier == "write":
+            str(folder).encode()
         calls.append((folder, specifier, more, opts))
 
     return tool
@@ -98,13 +100,10 @@ def test_choices_take_any_case_and_kaldis_booleans(main, calls, word, mode):
     assert main([f"--mode={word}", "a", "b"]) == 0 and calls[0][3].mode == mode
 
 
-def test_unusable_names_are_refused_before_the_work(main, calls, capsys):
-    for words, message in [
-        (["", "b"], "FOLDER is an empty name"),
-        (["caf\udce9", "b"], "FOLDER: the name 'caf\\udce9' is not UTF-8"),
-        (["--table=caf\udce9", "a", "b"], "--table: the name"),
-    ]:
-        assert main(words) == 255 and message in capsys.readouterr().err
+def test_unusable_names_get_one_line(main, calls, capsys):
+    assert main(["", "b"]) == 255 and "FOLDER is an empty name" in capsys.readouterr().err
+    assert main(["--print-args=false", "caf\udce9", "write"]) == 255
+    assert capsys.readouterr().err == "ERROR (tool) 'caf\\udce9' cannot be written as UTF-8; rename it\n"
     assert not calls
 
 

@@ -95,7 +95,7 @@ class Command:
         except _Signalled as stop:
             logger.error("stopped by %s", stop.signal.name)
             return 128 + stop.signal
-        except UnicodeEncodeError as error:  # such as the current folder's name, in an absolute path
+        except UnicodeEncodeError as error:  # a folder's name that is not UTF-8, in a text file
             shown = error.object[max(0, error.start - 60) : error.end + 20].splitlines()
             logger.error("%a cannot be written as %s; rename it", " ".join(shown), error.encoding.upper())
             return EXIT_FAILURE

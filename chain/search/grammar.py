@@ -17,7 +17,7 @@ _WORK_PER_STATE, _SPARE_WORK = 32, 10_000_000
 
 
 class Grammar(NamedTuple):
-    """The arcs with words are sorted by their `labels`. State s has closure[closures[s] : closures[s + 1]]."""
+    """Arcs with words, sorted by their `labels`. State s has closure[closures[s] : closures[s + 1]]."""
 
     start: int
     offsets: np.ndarray
