@@ -16,7 +16,7 @@ from chain.feat.front_end import FrontEndOptions
 from chain.feat.mfcc import MfccOptions
 from chain.lang.lang import Lang
 from chain.nnet.device_nnet import Precision
-from chain.options import group, option
+from chain.options import UseGpu, group, option
 from cudamatrix.device import Device, select_device
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelOptions:
-    use_gpu: str = option("optional", "yes, no, optional or wait")
+    use_gpu: UseGpu = option("optional", "Whether to use a GPU")
     precision: Precision = option(
         "auto", "Of the network's products on a GPU; auto is bf16 where it has that"
     )

@@ -71,7 +71,7 @@ def open_output(name: Name) -> AbstractContextManager[BinaryIO]:
     """Open for binary writing. If the block raises, an earlier file of that name stays as it was."""
     path = _output_path(name)
     if path is not None:
-        return _write_directly(path, str(name)) if _is_stream(path) else _write_atomically(path)
+        return _write_directly(path, str(name)) if is_stream(path) else _write_atomically(path)
     if name in ("-", ""):
         sys.stdout.flush()
         enlarge_pipe(1)
@@ -82,7 +82,7 @@ def open_output(name: Name) -> AbstractContextManager[BinaryIO]:
 def check_writable(name: Name) -> None:
     """Raise now, before any long work, if `name` cannot be created or its disk is full."""
     path = _output_path(name)
-    if path is None or _is_stream(path):
+    if path is None or is_stream(path):
         return
     probe = _temporary_beside(path)
     try:
@@ -121,7 +121,7 @@ def _output_path(name: Name) -> Path | None:
     return Path(name)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Devices, FIFOs and open descriptors cannot be replaced by renaming."""
     if str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
         return True

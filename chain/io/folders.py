@@ -9,6 +9,7 @@ the next run clears what a killed one has left.
 """
 
 import fcntl
+import glob
 import hashlib
 import os
 import shutil
@@ -18,9 +19,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chain.errors import ChainError, DataError
-from chain.io.files import open_output
+from chain.io.files import is_stream, open_output
 
 Record = set[tuple[str, str]]  # a file's path within the folder, and its digest
+
+_FILE = "file-"  # and a hash of its name: the kind of a single file
 
 # The first file that a folder has tells its kind. Alignments come with a copy of their model.
 _KINDS = {
@@ -44,7 +47,7 @@ def check_output_folder(path: Path, kind: str, always: Sequence[str] = (), maybe
     if os.path.lexists(path) and not path.is_dir():
         raise DataError(f"{path}: is a file, but a folder is to be written there; choose another name")
     telling = next((name for name in _KINDS if (path / name).exists()), None)
-    if telling is not None and kind not in _KINDS[telling]:
+    if telling is not None and kind not in _KINDS[telling] and not kind.startswith(_FILE):
         raise DataError(
             f"{path}: has {telling}, so it is a folder of another kind; name a new one for the output"
         )
@@ -83,13 +86,29 @@ def output_folder(
         _write_record(path, kind, new | earlier if adds else new)
 
 
+@contextmanager
+def output_file(path: Path) -> Iterator[Path]:
+    """`output_folder` for one file, in a folder of any kind. Yields where to write it, under the same name."""
+    if is_stream(path):
+        yield path
+        return
+    if path.is_dir():
+        raise DataError(f"{path}: is a folder, but a file is to be written there; choose another name")
+    with output_folder(path.parent, f"{_FILE}{_short(path)}", [], [glob.escape(path.name)]) as folder:
+        yield folder / path.name
+
+
+def _short(path: Path) -> str:
+    return f"{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
 def _refuse_others_files(path: Path, names: set[str], record: Record) -> None:
     in_the_way = {name for name in names if os.path.lexists(path / name)}
     if others := sorted(name for name in in_the_way if (name, _digest(path / name)) not in record):
         more = f" (and {len(others) - 1} more files)" if others[1:] else ""
         raise DataError(
             f"{path / others[0]}{more}: would be lost, and is not on record as this command's own, unchanged "
-            f"output; name another folder, or remove what you do not need from {path}"
+            "output; name another output, or remove what you no longer need"
         )
     for parent in {path / parent for name in names for parent in Path(name).parents[:-1]}:
         if os.path.lexists(parent) and not parent.is_dir():
@@ -142,7 +161,7 @@ def _remove(path: Path, name: str) -> None:
 def _staging(path: Path, kind: str) -> Iterator[Path]:
     """An empty folder on the disk of `path`: inside it, or beside it while it does not exist."""
     inside = path / f".writing-{kind}"
-    beside = path.parent / f".writing-{kind}-{zlib.crc32(os.fsencode(path.name)):08x}"
+    beside = path.parent / f".writing-{kind}-{_short(path)}"
     if path.is_dir() and beside.is_dir():
         with _held(beside, path):
             pass

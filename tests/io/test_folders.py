@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chain.errors import ChainError, DataError
-from chain.io.folders import check_output_folder, output_folder
+from chain.io.folders import check_output_folder, output_file, output_folder
 
 ALWAYS, MAYBE = ["text", "conf/a.conf"], ["wer"]
 FIRST = {"text": "one", "conf/a.conf": "a"}
@@ -132,3 +132,14 @@ def test_a_command_that_adds_keeps_its_earlier_files_and_may_replace_them(tmp_pa
         with output_folder(tmp_path, "transcript", [], [name], adds=True) as folder:
             put(folder, {name: content})
     assert contents(tmp_path) == {"a": "2", "b": "1"}
+
+
+def test_a_single_file_replaces_only_itself(tmp_path):
+    put(tmp_path, {"L.fst": "lang", "b[1].txt": "mine"})
+    for content in "12":
+        with output_file(tmp_path / "lm.arpa") as first, output_file(tmp_path / "lexicon") as second:
+            first.write_text(content)
+            second.write_text(content)
+    with pytest.raises(DataError, match="would be lost"), output_file(tmp_path / "b[1].txt"):
+        pytest.fail("the work began")
+    assert contents(tmp_path) == {"L.fst": "lang", "b[1].txt": "mine", "lm.arpa": "2", "lexicon": "2"}
