@@ -10,6 +10,7 @@ from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
 from chain.errors import DataError, OptionError
 from chain.feat.audio import Audio, read_audio
+from chain.options import UseGpu
 from chain.search.search import SearchOptions
 from chain.search.weights import WeightOptions
 
@@ -33,7 +34,7 @@ class Recognizer:
         word_ins_penalty: float | None = None,
         beam: float = 15.0,
         resample: bool = False,
-        use_gpu: str = "optional",
+        use_gpu: UseGpu = "optional",
     ) -> None:
         """`exp_dir` is a folder of chain-train, Kaldi or Vosk. `resample` accepts audio at any rate."""
         if not ((lm_weight is None or lm_weight > 0) and beam > 0):

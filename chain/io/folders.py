@@ -28,9 +28,9 @@ _FILE = "file-"  # and a hash of its name: the kind of a single file
 # The first file that a folder has tells its kind. Alignments come with a copy of their model.
 _KINDS = {
     "words.ctm": ("alignment",),
-    "final.mdl": ("model", "report"),
-    "am/final.mdl": ("export",),
-    "experiment.json": ("model", "report"),
+    "final.mdl": ("model", "report", "adapted"),
+    "am/final.mdl": ("export", "adapted"),
+    "experiment.json": ("model", "report", "adapted"),
     "wav.scp": ("data",),
     "feats.scp": ("data",),
     "L.fst": ("lang", "graph"),
@@ -88,7 +88,7 @@ def output_folder(
 
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """`output_folder` for one file, in a folder of any kind. Yields where to write it, under the same name."""
+    """`output_folder` for one file, in a folder of any kind. Yields a path of the same name to write."""
     if is_stream(path):
         yield path
         return
