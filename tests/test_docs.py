@@ -11,8 +11,6 @@ import importlib.util
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -89,10 +87,7 @@ def run_page(page):
             for package in re.findall(r"(?:import|from) (?:chain\.)?(torch|vosk)\b", code):
                 if not importlib.util.find_spec(package):
                     pytest.skip(f"needs {package}")
-            if "from vosk" in code:  # which cannot share a process with kaldifst
-                subprocess.run([sys.executable, "-c", code], check=True)
-            else:
-                exec(compile(code, page, "exec"), namespace)
+            exec(compile(code, page, "exec"), namespace)
         for words in command_lines(line or code) if line or language == "sh" else ():
             if not skipped:
                 run_line(*words)

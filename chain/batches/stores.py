@@ -14,11 +14,12 @@ from chain.data.data_dir import Utterance
 from chain.data.features import NetworkInput
 from chain.fst.fst_batch import FstBatch, start_at_zero
 from chain.io.fst import ARC, Fst, offsets_of
+from chain.supervision.phone_lattice import ALTERNATIVE, PhoneAlignment
 from cudamatrix.jit import jit
 
 _LEVEL = np.dtype("<i2")
 _STATE = np.dtype([("num_arcs", "<i4"), ("final", "<f4")])
-_SEGMENT = np.dtype([("phone", "<i4"), ("duration", "<i4")])
+_SEGMENT = np.dtype(("<i4", (3,)))
 
 
 class FeatureStore(RecordFile):
@@ -65,9 +66,14 @@ class FeatureStore(RecordFile):
         start = entries["offset"] + entries["frames"] * np.int64(self.dim * _LEVEL.itemsize)
         return self.gather(start + rows * row.itemsize, np.ones_like(rows), row)
 
+    def utterance(self, number: int) -> np.ndarray:
+        """float32 (frames, dim)."""
+        entry = self.index[number : number + 1]
+        return self.gather(entry["offset"], entry["frames"], np.dtype((_LEVEL, (self.dim,)))) * entry["scale"]
+
     def network_input(self, number: int, utterance: Utterance) -> NetworkInput:
         times, period = np.arange(self.num_frames[number]), int(self.index["period"][number])
-        features = self.frames(np.array([number]), times[:, None])[:, 0]
+        features = self.utterance(number)
         if not self.ivector_dim:
             return NetworkInput(utterance, features)
         ivectors = self.ivectors(np.full_like(times[::period], number), times[::period])
@@ -84,29 +90,29 @@ def _scale_rows(levels: np.ndarray, rows: np.ndarray, scales: np.ndarray, values
                 target[column] = scale * np.float32(source[column])
 
 
-class PhoneAlignment(NamedTuple):
-    """Phones (k,) and their durations (k,) in output frames."""
-
-    utterance: int
-    phones: np.ndarray
-    durations: np.ndarray
-
-
 class AlignmentStore(RecordFile):
-    @staticmethod
-    def write(path: Path, alignments: Iterable[PhoneAlignment]) -> None:
-        records = (
-            ((number, len(phones)), np.column_stack([phones, durations]).astype("<i4").tobytes())
-            for number, phones, durations in alignments
-        )
-        write_records(path, [("utterance", "<i4"), ("phones", "<i4")], records)
+    """A record is an utterance's best phones, then its alternatives. `rate` frames make one output frame."""
 
-    def __iter__(self) -> Iterator[PhoneAlignment]:
+    @staticmethod
+    def write(path: Path, rate: int, alignments: Iterable[tuple[int, PhoneAlignment]]) -> None:
+        def record(number: int, found: PhoneAlignment) -> tuple[tuple, bytes]:
+            segments = np.column_stack([found.phones, found.durations, found.words]).astype("<i4")
+            values = number, rate, len(segments), len(found.alternatives)
+            return values, segments.tobytes() + found.alternatives.tobytes()
+
+        fields = [(name, "<i4") for name in ("utterance", "rate", "phones", "alternatives")]
+        write_records(path, fields, (record(*pair) for pair in alignments))
+
+    @property
+    def rate(self) -> int:
+        return int(self.index["rate"][0])
+
+    def __iter__(self) -> Iterator[tuple[int, PhoneAlignment]]:
         for entry in self.index[:, None]:
-            segments = self.gather(entry["offset"], entry["phones"], _SEGMENT)
-            yield PhoneAlignment(
-                int(entry["utterance"][0]), segments["phone"].copy(), segments["duration"].copy()
-            )
+            phones, durations, words = self.gather(entry["offset"], entry["phones"], _SEGMENT).T.copy()
+            start = entry["offset"] + entry["phones"] * _SEGMENT.itemsize
+            alternatives = self.gather(start, entry["alternatives"], ALTERNATIVE)
+            yield int(entry["utterance"][0]), PhoneAlignment(phones, durations, words, alternatives)
 
 
 class Example(NamedTuple):

@@ -10,7 +10,7 @@ from chain.pipeline.options import TrainOptions
 def main(data_dir: Path, lang_dir: Path, exp_dir: Path, *, opts: TrainOptions) -> None:
     """Train a chain model, EXP_DIR/final.mdl, from audio or features and transcripts.
 
-    A short flat start gives alignments and a tree, and a TDNN-F is then trained on chunks. Sizes and rates
+    It aligns the transcripts, grows a tree, and trains a network on chunks. Sizes and rates
     follow the corpus, and are logged. The same command resumes a run that was stopped.
     """
     from chain.pipeline.pipeline import run_pipeline  # slow to import, and --help does not need it

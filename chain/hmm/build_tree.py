@@ -1,4 +1,4 @@
-"""A left-biphone decision tree for the chain topology, grown from aligned frames.
+"""A decision tree of left biphones or triphones, grown from aligned frames.
 
 A cluster of n frames is scored by their log-likelihood under one diagonal Gaussian, which up to a constant
 per frame is -n/2 sum_d log var_d. It needs only the sums of 1, x and x^2, which add when clusters merge.
@@ -6,8 +6,8 @@ per frame is -n/2 sum_d log var_d. It needs only the sums of 1, x and x^2, which
 Questions: the phone sets are merged bottom-up, always the two that lose least likelihood. Every cluster on
 the way is a question, as are the lang folder's extra questions (word position, stress).
 
-Growth: each phone set starts with a leaf for each pdf-class. The leaf whose best question, about the left
-phone or the phone itself, gains most is split, until the limit is reached or no split is worth making.
+Growth: each phone set starts with a leaf for each pdf-class. The leaf whose best question, about any phone
+of the window, gains most is split, until the limit is reached or no split is worth making.
 Silence is never split.
 """
 
@@ -23,7 +23,7 @@ import numpy as np
 
 from chain.hmm.flat_tree import set_of_phone
 from chain.hmm.tree import PDF_CLASS, Node, Split, Table, Tree, select
-from chain.hmm.tree_stats import TreeStats
+from chain.hmm.tree_stats import TreeStats, sum_rows
 from chain.lang.lang import Lang
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class _Cluster:
 class _Grower:
     def __init__(self, stats: TreeStats, lang: Lang, min_count: float) -> None:
         self.events, self.sums = stats.totals()
-        self.min_count = min_count
+        self.width, self.num_classes, self.min_count = stats.context_width, stats.num_classes, min_count
         self.dim = self.sums.shape[1] // 2
         self.floor = _VARIANCE_FLOOR * np.maximum(self._variance(self.sums.sum(axis=0)), 1e-8)
         self.sets = set_of_phone(lang.phone_sets)[self.events[:, 1]]
@@ -53,7 +53,7 @@ class _Grower:
         self.questions = np.zeros((len(questions) + 1, lang.real_phones[-1] + 1), bool)  # [question, phone]
         for row, phones in zip(self.questions, [*questions, (0,)], strict=True):
             row[list(phones)] = True
-        # The start of an utterance counts as silence, and has the last question to itself.
+        # The edge of an utterance counts as silence, and has the last question to itself.
         self.questions[:-1, 0] = self.questions[:-1, lang.optional_silence]
 
     def grow(self, roots: list[_Cluster], num_splits: int) -> float:
@@ -84,16 +84,23 @@ class _Grower:
 
     def _choose_split(self, cluster: _Cluster) -> float:
         """Note the cluster's best question, and return its gain."""
-        sums = self.sums[cluster.rows]
-        total = sums.sum(axis=0)
+        num_phones = self.questions.shape[1]
+        by_phone = [
+            sum_rows(self.sums, cluster.rows, self.events[cluster.rows, key], num_phones)
+            for key in range(self.width)
+        ]
+        total = by_phone[0].sum(axis=0)
         if total[0] < 2 * self.min_count or cluster.depth == _MAX_DEPTH:
             return 0.0
-        answers = np.concatenate([self.questions[:, self.events[cluster.rows, key]] for key in (0, 1)])
-        counts = answers @ sums[:, 0]
+        seen = [np.flatnonzero(sums[:, 0]) for sums in by_phone]
+        answers = np.concatenate(
+            [self.questions[:, s] @ sums[s] for sums, s in zip(by_phone, seen, strict=True)]
+        )
+        counts = answers[:, 0]
         allowed = np.flatnonzero(np.minimum(counts, total[0] - counts) >= max(self.min_count, 1))
         if not allowed.size:
             return 0.0
-        yes = answers[allowed] @ sums
+        yes = answers[allowed]
         gains = self._likelihood(yes) + self._likelihood(total - yes) - self._likelihood(total)
         # Questions that divide the data alike must tie exactly, so that the first wins on every machine.
         best = np.argmax(gains >= gains.max() - 1e-9 * total[0])
@@ -104,8 +111,8 @@ class _Grower:
         """The phone sets, and every union formed in merging them down to two."""
         members = list(lang.phone_sets)
         clusters = members.copy()
-        sums = np.zeros((len(members), 2, self.sums.shape[1]))  # a Gaussian for each pdf-class
-        np.add.at(sums, (self.sets, self.events[:, 2]), self.sums)
+        sums = np.zeros((len(members), self.num_classes, self.sums.shape[1]))  # a Gaussian for each
+        np.add.at(sums, (self.sets, self.events[:, -1]), self.sums)
         scores = self._likelihood(sums).sum(axis=1)
         alive = np.ones(len(members), bool)
 
@@ -134,7 +141,7 @@ class _Grower:
 
 
 def build_tree(stats: TreeStats, lang: Lang, max_leaves: int, min_count: float = 20) -> Tree:
-    """A tree with at most `max_leaves` pdfs, or two for each phone set if that is more.
+    """A tree with at most `max_leaves` pdfs, or one for each phone set and pdf-class if that is more.
 
     No split leaves fewer than `min_count` frames on a side. A noise phone with fewer frames than that shares
     the pdfs of optional silence, since pdfs that training never reaches would match anything.
@@ -150,21 +157,18 @@ def build_tree(stats: TreeStats, lang: Lang, max_leaves: int, min_count: float =
         if is_silence and counts[index] < min_count and index != pause:
             continue
         in_set = grower.sets == index
-        roots[index] = [_Cluster(np.flatnonzero(in_set & (grower.events[:, 2] == c))) for c in (0, 1)]
+        roots[index] = [
+            _Cluster(np.flatnonzero(in_set & (grower.events[:, -1] == c))) for c in range(stats.num_classes)
+        ]
         speech += [] if is_silence else roots[index]
-    if unseen := [lang.phones.symbol(lang.phone_sets[i][0]) for i in roots if counts[i] == 0]:
-        logger.warning(
-            "The alignments lack %d phones, which stay untrained: %s", len(unseen), " ".join(unseen)
-        )
-
-    gain = grower.grow(speech, max_leaves - 2 * len(roots))
+    gain = grower.grow(speech, max_leaves - stats.num_classes * len(roots))
     pdfs = count()
     nodes = {
-        i: Table(PDF_CLASS, tuple(grower.node(root, pdfs) for root in pair)) for i, pair in roots.items()
+        i: Table(PDF_CLASS, tuple(grower.node(root, pdfs) for root in group)) for i, group in roots.items()
     }
     cases = [(phones, nodes.get(i, nodes[pause])) for i, phones in enumerate(lang.phone_sets)]
-    tree = Tree(2, 1, select(1, cases))
-    logger.info(
+    tree = Tree(stats.context_width, 1, select(1, cases))
+    logger.debug(
         "Built a tree of %d leaves from %d frames; context gains %.3f in log-likelihood a frame",
         *(tree.num_pdfs, counts.sum(), gain),
     )

@@ -1,4 +1,4 @@
-"""Trees for a flat start, which need no alignments. They assume the chain topology's two pdf-classes."""
+"""Trees for a flat start, which need no alignments. The chain topology has two pdf-classes."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -10,9 +10,9 @@ from chain.hmm.tree import PDF_CLASS, Node, Table, Tree, select
 PhoneSets = Sequence[Sequence[int]]
 
 
-def monophone_tree(phone_sets: PhoneSets) -> Tree:
-    """Two pdfs for each set of phones, whatever the context."""
-    return Tree(1, 0, select(0, [(phones, _pdf_pair(i)) for i, phones in enumerate(phone_sets)]))
+def monophone_tree(phone_sets: PhoneSets, num_classes: int = 2) -> Tree:
+    """A pdf for each set of phones and pdf-class, whatever the context."""
+    return Tree(1, 0, select(0, [(phones, _pdfs(i, num_classes)) for i, phones in enumerate(phone_sets)]))
 
 
 def tied_biphone_tree(
@@ -28,7 +28,7 @@ def tied_biphone_tree(
     set if that occurs more than `min_monophone_count` times, and otherwise two pdfs common to all rare sets.
     """
     counts = _biphone_counts(phone_sets, phone_sequences)
-    pairs = map(_pdf_pair, count())
+    pairs = map(_pdfs, count())
     backed_off: dict[int | None, Node] = {}
     cases = []
     for central, phones in enumerate(phone_sets):
@@ -48,8 +48,8 @@ def tied_biphone_tree(
     return Tree(2, 1, select(1, cases))
 
 
-def _pdf_pair(index: int) -> Table:
-    return Table(PDF_CLASS, (2 * index, 2 * index + 1))
+def _pdfs(index: int, num_classes: int = 2) -> Table:
+    return Table(PDF_CLASS, tuple(range(num_classes * index, num_classes * (index + 1))))
 
 
 def set_of_phone(phone_sets: PhoneSets) -> np.ndarray:

@@ -1,7 +1,9 @@
 """The checked corpus as training sees it: perturbed copies, their features, and what is held out."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +11,13 @@ import numpy as np
 from chain.batches.batching import CorpusMinibatches, MinibatchCutter, make_buckets
 from chain.batches.stores import ExampleStore, FeatureStore
 from chain.data.augment import keyed_generator, perturb
-from chain.data.check import CheckedData
 from chain.data.data_dir import DataDir
-from chain.data.features import network_inputs
 from chain.errors import OptionError
 from chain.feat.front_end import FrontEnd
 from chain.lang.lang import Lang
 from chain.nnet.nnet import Nnet
-from chain.pipeline.network import Interface
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
-from chain.pipeline.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.02, 300
 class Corpus:
     """Arrays and numbers go by an utterance's place in `data`. `factor` is the frame subsampling factor.
 
-    is_held_out: no copy of such an utterance is trained on. `hours` are those before perturbation.
+    is_held_out: no copy of such an utterance is trained on.
     """
 
     data: DataDir
@@ -39,8 +37,20 @@ class Corpus:
     front_end: FrontEnd
     features: FeatureStore
     is_held_out: np.ndarray
-    hours: float
     factor: int
+
+    @cached_property
+    def clean_numbers(self) -> list[int]:
+        """Of the copies with no noise, room or telephone."""
+        return [number for number, u in enumerate(self.data.utterances) if u.key == u.clean_key]
+
+    @cached_property
+    def copies(self) -> dict[int, list[int]]:
+        """By clean copy, those that have its timing, itself included."""
+        copies: dict[str, list[int]] = {}
+        for number, utterance in enumerate(self.data.utterances):
+            copies.setdefault(utterance.clean_key, []).append(number)
+        return {number: copies[self.key(number)] for number in self.clean_numbers}
 
     def key(self, number: int) -> str:
         return self.data.utterances[number].key
@@ -50,9 +60,6 @@ class Corpus:
 
     def output_frames(self, number: int) -> int:
         return -(-int(self.features.num_frames[number]) // self.factor)
-
-    def interface(self, num_pdfs: int) -> Interface:
-        return Interface(self.features.dim, self.features.ivector_dim, num_pdfs, self.front_end.mfcc)
 
     def minibatches(self, path: Path, nnet: Nnet, recipe: Recipe, opts: TrainOptions) -> CorpusMinibatches:
         """Of the examples stored in `path`. Validation takes the held-out utterances at their own speed."""
@@ -65,7 +72,7 @@ class Corpus:
         is_held_out = self.is_held_out[store.index["utterance"]]
         if is_held_out.all():
             raise OptionError("every usable utterance is held out for validation; lower --held-out")
-        is_original = np.array([utterance.speed == 1 for utterance in utterances])[store.index["utterance"]]
+        is_original = np.array([utterance.is_original for utterance in utterances])[store.index["utterance"]]
         limits = recipe.minibatch_size, recipe.minibatch_size * (opts.chunk_width // self.factor)
         training, validation = (
             make_buckets(np.flatnonzero(chosen), store.index["length"][chosen], *limits)
@@ -74,37 +81,40 @@ class Corpus:
         return CorpusMinibatches(cutter, training, validation, opts.srand)
 
 
-def perturbed_data(checked: CheckedData, opts: TrainOptions) -> DataDir:
-    if not wants_perturbation(opts):
-        return checked.data
-    if not checked.can_perturb:
-        logger.info("Speed and volume are not perturbed, since features or i-vectors are given")
-        return checked.data
+def perturbation(opts: TrainOptions) -> Callable[[DataDir], DataDir] | None:
+    """What makes the copies that are trained on. Kaldi's lattices fit only the data as it is."""
+    corrupts = opts.augment.noisy_copies > 0 or opts.augment.telephone
+    if opts.lat_dir or not (opts.speed_perturb or opts.volume_perturb or corrupts):
+        return None
     speeds = SPEEDS if opts.speed_perturb else (1.0,)
-    return perturb(checked.data, speeds=speeds, volume=opts.volume_perturb, seed=opts.srand)
+    return partial(perturb, speeds=speeds, volume=opts.volume_perturb, seed=opts.srand, augment=opts.augment)
 
 
-def wants_perturbation(opts: TrainOptions) -> bool:
-    return (opts.speed_perturb or opts.volume_perturb) and not opts.lat_dir
-
-
-def prepare_corpus(
-    run: Run, data: DataDir, front_end: FrontEnd, lang: Lang, hours: float, factor: int
-) -> Corpus:
-    """The features stage."""
-    path = run.work / "features"
-    if not path.exists():
-        with run.stage("features") as details:
-            numbers = {utterance.key: number for number, utterance in enumerate(data.utterances)}
-            inputs = network_inputs(data, front_end, run.opts.srand)
-            FeatureStore.write(path, ((numbers[item.utterance.key], item) for item in inputs))
-            details.update(utterances=len(data), megabytes=round(path.stat().st_size / 1e6))
-    return Corpus(data, lang, front_end, FeatureStore(path), _hold_out(data, run.opts), hours, factor)
-
-
-def _hold_out(data: DataDir, opts: TrainOptions) -> np.ndarray:
+def hold_out(data: DataDir, opts: TrainOptions) -> np.ndarray:
+    """By utterance, whether it is for validation: whole speakers if several fit, or else at random."""
     keys = sorted({utterance.source_key for utterance in data.utterances})
     count = min(round(_HELD_OUT_SHARE * len(keys)), _MAX_HELD_OUT) if opts.held_out is None else opts.held_out
     held_out = {keys[n] for n in keyed_generator(opts.srand, "held out", "").permutation(len(keys))[:count]}
-    logger.info("%d of %d utterances are held out for validation", len(held_out), len(keys))
+    speakers = _small_speakers(data, count, opts.srand) if opts.held_out_speakers else []
+    if len(speakers) > 1 and 2 * sum(map(len, speakers)) > count:
+        held_out = set().union(*speakers)
+        logger.info(
+            "%d speakers, with %d utterances, are held out for validation", len(speakers), len(held_out)
+        )
+    else:
+        logger.info("%d of %d utterances are held out for validation", len(held_out), len(keys))
     return np.array([utterance.source_key in held_out for utterance in data.utterances])
+
+
+def _small_speakers(data: DataDir, room: int, seed: int) -> list[list[str]]:
+    """The keys of random speakers: as many as fit into `room`, of which none takes over half."""
+    keys: dict[str, list[str]] = {}
+    for utterance in data.utterances:
+        if utterance.is_original:
+            keys.setdefault(utterance.speaker, []).append(utterance.key)
+    candidates, chosen = [group for group in keys.values() if 2 * len(group) <= room], []
+    for number in keyed_generator(seed, "held out speakers", "").permutation(len(candidates)):
+        if len(candidates[number]) <= room:
+            chosen.append(candidates[number])
+            room -= len(chosen[-1])
+    return chosen

@@ -1,4 +1,4 @@
-"""The network that training starts from: the default TDNN-F, a user's xconfig, or a trained model."""
+"""The network that training starts from: the default one, a user's xconfig, or a trained model."""
 
 import fnmatch
 import math
@@ -10,9 +10,11 @@ from chain.io.text import read_lines
 from chain.nnet.nnet import Nnet
 from chain.nnet.xconfig.network import nnet_from_xconfig
 from chain.pipeline.options import TrainOptions
-from chain.pipeline.recipe import Recipe
+from chain.pipeline.recipe import FULL_RATE_LAYERS, Recipe
 
-_FULL_RATE_LAYERS = 3
+# Each convolution layer: the width of the hidden layers over its filters, and whether it halves the bands.
+_CONVOLUTIONS = ((16, False), (16, False), (12, True), (12, False), (12, True), (6, True))
+_IVECTOR_MAPS = 5
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class Interface:
     ivector_dim: int
     num_pdfs: int
     mfcc: MfccOptions | None
+
+    @property
+    def has_bands(self) -> bool:
+        """Whether the features can be turned back into mel bands."""
+        return self.mfcc is not None and not (self.mfcc.use_energy or self.mfcc.htk_compat)
 
     def check(self, nnet: Nnet, source: object) -> None:
         inputs = {"input": self.feature_dim} | ({"ivector": self.ivector_dim} if self.ivector_dim else {})
@@ -43,7 +50,10 @@ class Interface:
 def network_xconfig(interface: Interface, recipe: Recipe, opts: TrainOptions) -> str:
     if opts.xconfig:
         return _numbered_text(opts)
-    return "\n".join([*_input_layers(interface, opts), *_hidden_layers(recipe), *_outputs(recipe, opts)])
+    if recipe.convolution and not interface.has_bands:
+        raise OptionError("--convolution needs mel bands, so MFCCs with known settings; leave it out")
+    body = _convolutional_body if recipe.convolution else _plain_body
+    return "\n".join([*_input_layers(interface, opts), *body(interface, recipe), *_outputs(recipe, opts)])
 
 
 def new_network(xconfig: str, interface: Interface, opts: TrainOptions) -> Nnet:
@@ -53,7 +63,7 @@ def new_network(xconfig: str, interface: Interface, opts: TrainOptions) -> Nnet:
         "num_targets": interface.num_pdfs,
     }
     source = str(opts.xconfig or "the default network")
-    nnet = nnet_from_xconfig(xconfig, opts.srand, variables=variables, source=source)
+    nnet = nnet_from_xconfig(xconfig, opts.srand, variables=variables, source=source, defer_lda=True)
     interface.check(nnet, source)
     if opts.objective.xent_regularize and "output-xent" not in nnet.nodes:
         raise DataError(f"{source}: has no output-xent; add that output-layer, or pass --xent-regularize=0")
@@ -96,9 +106,7 @@ def _numbered_text(opts: TrainOptions) -> str:
 
 
 def _input_layers(interface: Interface, opts: TrainOptions) -> list[str]:
-    """Batchnorm stands in for CMVN, which a streaming decoder could not repeat."""
-    mfcc = interface.mfcc
-    has_bands = mfcc is not None and not (mfcc.use_energy or mfcc.htk_compat)
+    mfcc, has_bands = interface.mfcc, interface.has_bands
     lines = ["input name=ivector dim=$ivector_dim"] if interface.ivector_dim else []
     lines.append("input name=input dim=$feat_dim")
     if mfcc is not None and has_bands:
@@ -112,25 +120,62 @@ def _input_layers(interface: Interface, opts: TrainOptions) -> list[str]:
             f"spec-augment-layer name=spec-augment freq-max-proportion={opts.freq_mask:g} "
             f"time-zeroed-proportion={opts.time_mask:g} time-mask-max-frames=20"
         )
-    lines.append("delta-layer name=delta")
+    return lines
+
+
+def _plain_body(interface: Interface, recipe: Recipe) -> list[str]:
+    """A few layers look one frame to each side, one looks nowhere, and the rest run at the output rate."""
+    lines = ["delta-layer name=delta"]
     if interface.ivector_dim:
         lines.append(
             "no-op-component name=input2 input=Append(delta, Scale(0.4, ReplaceIndex(ivector, t, 0)))"
         )
-    return lines
+    lines.append(f"relu-batchnorm-dropout-layer name=tdnn1 {_hidden(recipe)} dropout-per-dim-continuous=true")
+    full_rate = min(FULL_RATE_LAYERS, recipe.layers // 3)
+    return lines + _tdnnf_layers(recipe, 2, [1] * full_rate + [0] + [3] * (recipe.layers - full_rate - 1))
 
 
-def _hidden_layers(recipe: Recipe) -> list[str]:
-    """A few layers look one frame to each side, one looks nowhere, and the rest run at the output rate."""
-    common = f"dim={recipe.dim} l2-regularize={recipe.parameter_l2:g} dropout-proportion=0.0"
-    lines = [f"relu-batchnorm-dropout-layer name=tdnn1 {common} dropout-per-dim-continuous=true"]
-    full_rate = min(_FULL_RATE_LAYERS, recipe.layers // 3)
-    strides = [1] * full_rate + [0] + [3] * (recipe.layers - full_rate - 1)
-    return lines + [
-        f"tdnnf-layer name=tdnnf{number} {common} bottleneck-dim={recipe.bottleneck_dim} "
+def _convolutional_body(interface: Interface, recipe: Recipe) -> list[str]:
+    """Convolution over time and bands, then layers at the output rate. An i-vector gives further maps."""
+    height, l2 = interface.feature_dim, f"l2-regularize={recipe.parameter_l2:g}"
+    lines = []
+    if interface.ivector_dim:
+        lines += [
+            "no-op-component name=bands",
+            f"linear-component name=ivector-linear {l2} dim={_IVECTOR_MAPS * height} "
+            "input=ReplaceIndex(ivector, t, 0)",
+            "batchnorm-component name=ivector-batchnorm target-rms=0.025",
+            "combine-feature-maps-layer name=combine-inputs input=Append(bands, ivector-batchnorm) "
+            f"num-filters1=1 num-filters2={_IVECTOR_MAPS} height={height}",
+        ]
+    for number, (ratio, halves) in enumerate(_CONVOLUTIONS, start=1):
+        after = -(-height // 2) if halves else height
+        lines.append(
+            f"conv-relu-batchnorm-layer name=cnn{number} {l2} time-offsets=-1,0,1 height-offsets=-1,0,1 "
+            f"height-in={height} height-out={after} height-subsample-out={1 + halves} "
+            f"num-filters-out={16 * max(round(recipe.dim / ratio / 16), 1)}"
+            + " learning-rate-factor=0.333 max-change=0.25"
+            * (number == 1)
+        )
+        height = after
+    first = len(_CONVOLUTIONS) + 1
+    lines.append(
+        f"tdnnf-layer name=tdnnf{first} {_hidden(recipe)} bottleneck-dim={2 * recipe.bottleneck_dim} "
+        "bypass-scale=0.0 time-stride=0"
+    )
+    return lines + _tdnnf_layers(recipe, first + 1, [3] * (recipe.layers - 1))
+
+
+def _tdnnf_layers(recipe: Recipe, first: int, strides: list[int]) -> list[str]:
+    return [
+        f"tdnnf-layer name=tdnnf{number} {_hidden(recipe)} bottleneck-dim={recipe.bottleneck_dim} "
         f"bypass-scale=0.66 time-stride={stride}"
-        for number, stride in enumerate(strides, start=2)
+        for number, stride in enumerate(strides, start=first)
     ]
+
+
+def _hidden(recipe: Recipe) -> str:
+    return f"dim={recipe.dim} l2-regularize={recipe.parameter_l2:g} dropout-proportion=0.0"
 
 
 def _outputs(recipe: Recipe, opts: TrainOptions) -> list[str]:

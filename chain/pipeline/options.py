@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+from chain.data.augment import AugmentOptions
 from chain.data.check import CheckOptions
 from chain.errors import OptionError
 from chain.feat.front_end import FrontEndOptions
 from chain.nnet.device_nnet import PRECISION_HELP, Precision
 from chain.objective.options import ChainTrainingOptions
-from chain.options import group, option
+from chain.options import UseGpu, group, option
 
 _AUTO = ". Default: by corpus size"
 
@@ -28,16 +28,17 @@ _ALTERNATIVES = [
         "init",
         ("xconfig", "flat_start_only", "tree_dir", "egs_dir", "dim", "bottleneck_dim", "layers", "leaves"),
     ),
+    ("init", ("convolution", "ivector_dim")),
     ("flat_start_only", ("tree_dir", "egs_dir", "leaves", "flat_start_epochs")),
-    ("xconfig", ("dim", "bottleneck_dim", "layers", "parameter_l2")),
-    ("egs_dir", ("lat_dir", "leaves", "ngram_order", "prepare_only")),
+    ("xconfig", ("convolution", "dim", "bottleneck_dim", "layers", "parameter_l2")),
+    ("egs_dir", ("lat_dir", "leaves", "ngram_order", "prepare_only", "ivector_dim")),
     ("tree_dir", ("leaves",)),
 ]
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    use_gpu: Literal["yes", "no", "optional", "wait"] = option("optional", "Whether to train on a GPU")
+    use_gpu: UseGpu = option("optional", "Whether to train on a GPU")
     precision: Precision = option("auto", PRECISION_HELP)
     srand: int = option(0, "Seed of every random choice", minimum=0, maximum=2**31 - 1)
     checkpoint_seconds: float = option(120.0, "Time between checkpoints", minimum=0)
@@ -59,6 +60,10 @@ class TrainOptions:
     )
 
     xconfig: Path | None = option(None, "The network; may use $feat_dim, $ivector_dim and $num_targets")
+    convolution: bool | None = option(None, "Begin with convolution over the mel bands" + _AUTO)
+    ivector_dim: int | None = option(
+        None, "Train an i-vector extractor of this size; 0 for none" + _AUTO, minimum=0, maximum=400
+    )
     dim: int | None = option(None, "Width of the hidden layers" + _AUTO, minimum=8, maximum=8192)
     bottleneck_dim: int | None = option(None, "Width inside a TDNN-F layer" + _AUTO, minimum=4, maximum=8192)
     layers: int | None = option(None, "Number of TDNN-F layers" + _AUTO, minimum=1, maximum=100)
@@ -71,13 +76,18 @@ class TrainOptions:
     epochs: float | None = option(
         None, "Passes over the data, each at all speeds" + _AUTO, above=0, maximum=1e6
     )
-    flat_start_epochs: float | None = option(None, "Those of the flat start" + _AUTO, above=0, maximum=1e6)
+    flat_start_epochs: float | None = option(
+        None, "Rounds of the aligner's training. Default: 4", above=0, maximum=1e3
+    )
     minibatch_size: int | None = option(None, "Chunks in a minibatch" + _AUTO, minimum=1, maximum=4096)
     initial_learning_rate: float | None = option(None, "At the first step" + _AUTO, above=0, maximum=1)
     final_learning_rate: float | None = option(None, "Default: a tenth of the initial", above=0, maximum=1)
     learning_rate_factors: str = option("", "Slow or freeze components, e.g. 'tdnn1.*=0,tdnnf[2-5].*=0.25'")
     parameter_l2: float | None = option(
         None, "Weight decay of the hidden layers" + _AUTO, minimum=0, maximum=10
+    )
+    l2_regularize_factor: float = option(
+        1.0, "Scales all weight decay; 1 / jobs for an xconfig that Kaldi trains with several", minimum=0
     )
     max_param_change: float = option(2.0, "Largest norm of one step", above=0)
     backstitch_training_scale: float = option(
@@ -89,8 +99,12 @@ class TrainOptions:
     tolerance: int = option(
         2, "Output frames by which a phone may stray from its alignment", minimum=1, maximum=50
     )
+    lattice_beam: float = option(
+        20.0, "Keep other pronunciations and silences up to this cost", minimum=0, maximum=100
+    )
     constrained: bool = option(False, "Apply the tolerance within chunks too, not only at their ends")
     held_out: int | None = option(None, "Utterances kept for validation. Default: 2%, up to 300", minimum=0)
+    held_out_speakers: bool = option(True, "Hold out whole speakers, if several of them fit into --held-out")
 
     speed_perturb: bool = option(True, "Train on the audio at speeds 0.9, 1 and 1.1")
     volume_perturb: bool = option(True, "Give each copy of an utterance a random volume")
@@ -99,6 +113,7 @@ class TrainOptions:
     time_mask: float = option(0.2, "SpecAugment's share of masked frames", minimum=0, maximum=0.9)
     dropout: float = option(0.3, "Peak of the dropout schedule, at mid-training", minimum=0, maximum=0.5)
 
+    augment: AugmentOptions = group(AugmentOptions())
     objective: ChainTrainingOptions = group(
         ChainTrainingOptions(leaky_hmm_coefficient=0.1, xent_regularize=0.1)
     )

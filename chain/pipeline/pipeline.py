@@ -1,6 +1,6 @@
 """`chain-train`: from a data folder and a lang folder to a final model, in stages that resume.
 
-    check -> features -> flat start -> alignment -> tree -> graphs -> chunk graphs -> training
+    check -> features -> alignment -> tree -> graphs -> chunk graphs -> training
 
 --flat-start-only goes from the features to training on whole transcripts. --init aligns with the given
 model and keeps its tree. --tree-dir gives the tree, and --lat-dir the alignments too. --egs-dir leaves only
@@ -11,30 +11,34 @@ import dataclasses
 import logging
 import shutil
 import socket
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from chain.batches.stores import AlignmentStore
+from chain.batches.stores import FeatureStore
 from chain.data.check import CheckedData, check_data
 from chain.data.data_dir import DataDir
-from chain.data.features import with_global_stats
+from chain.data.features import RawFeatures
 from chain.errors import OptionError
-from chain.experiment.folder import DEFAULT_SUBSAMPLING, Experiment, Part, describe_model
+from chain.experiment.folder import DEFAULT_SUBSAMPLING, Experiment, Part
 from chain.experiment.lock import locked
 from chain.experiment.metrics import MetricsLog, SkippedRecord, StageRecord
-from chain.experiment.record import read_settings
+from chain.experiment.record import Record
 from chain.feat.front_end import FrontEnd
 from chain.lang.lang import Lang
-from chain.options import format_value, list_options, with_options
-from chain.pipeline import kaldi_folders, settings, stages
-from chain.pipeline.corpus import Corpus, perturbed_data, prepare_corpus, wants_perturbation
+from chain.lang.probabilities import PRONUNCIATIONS
+from chain.nnet.model import read_model
+from chain.options import format_value, list_options, parse_path, with_options
+from chain.pipeline import alignment, kaldi_folders, migration, settings, stages
+from chain.pipeline.corpus import Corpus, hold_out, perturbation
+from chain.pipeline.features import FEATURES, store_features
+from chain.pipeline.folder import NEW_MODEL_WEIGHTS, copy_into, open_folder, skipped_list, stored_xconfig
 from chain.pipeline.from_egs import train_from_egs
 from chain.pipeline.network import Interface, network_xconfig, new_network, with_learning_rate_factors
 from chain.pipeline.options import TrainOptions
-from chain.pipeline.recipe import Recipe, choose_recipe
+from chain.pipeline.recipe import Recipe, choose_recipe, natural_share
 from chain.pipeline.run import Run
-from chain.supervision.phone_lattice import PhoneLattice
 from chain.trainer.ranks import Ranks, launched_ranks
 from cudamatrix.device import Device, select_device
 
@@ -55,7 +59,8 @@ def train(data_dir: str | Path, lang_dir: str | Path, exp_dir: str | Path, **opt
         raise OptionError(
             f"{min(unknown).replace('-', '_')} is not an option of train; see chain-train --help"
         )
-    run_pipeline(Path(data_dir), Path(lang_dir), Path(exp_dir), with_options(TrainOptions(), values))
+    exp_dir = parse_path(str(exp_dir), "exp_dir")
+    run_pipeline(Path(data_dir), Path(lang_dir), exp_dir, with_options(TrainOptions(), values))
 
 
 def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions) -> None:
@@ -78,17 +83,22 @@ def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptio
 def _lead(
     data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions, device: Device, ranks: Ranks
 ) -> None:
-    settings.check_folder_is_free(exp_dir)
+    if Record.read(exp_dir) is None:
+        settings.check_folder_is_free(exp_dir)
     lang = Lang.read(lang_dir)
     with locked(exp_dir):
-        settings.check_unchanged(exp_dir, settings.option_settings(opts))
-        _remove_unfinished_files(exp_dir)
-        run = Run(exp_dir, opts, device, MetricsLog(exp_dir), ranks)
+        if record := Record.read(exp_dir):
+            record = migration.with_later_options(record, ranks.size)
+            opts = settings.resumed_options(exp_dir, record, opts)
+            _remove_unfinished_files(exp_dir)
+        run = Run(exp_dir, opts, device, ranks, record)
+        if run.is_finished:
+            read_model(exp_dir / "final.mdl")  # which may have been damaged since
         if opts.egs_dir:
             train_from_egs(run, opts.egs_dir, data_dir, lang)
         else:
             _train_from_corpus(run, DataDir.read(data_dir), lang)
-        if (exp_dir / "final.mdl").exists():
+        if run.is_finished:
             shutil.rmtree(run.work, ignore_errors=True)
             logger.info("The model is %s", exp_dir / "final.mdl")
 
@@ -136,62 +146,99 @@ class _Given:
 
 def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
     opts, given = run.opts, _Given.open(run.opts, data, lang)
+    raw, began = RawFeatures(run.directory), time.perf_counter()
+    with skipped_list(run) as report:
+        checked = _check(run, data, lang, given, raw, report)
+    recipe, interface, xconfig = _begin(run, checked, lang, given, time.perf_counter() - began)
+    if run.is_finished:
+        return
+    run.work.mkdir(exist_ok=True)
+    features = store_features(run, checked, raw, interface.ivector_dim, lang, given.factor)
+    del raw
+    copies = checked.copies
+    corpus = Corpus(copies, lang, checked.front_end, features, hold_out(copies, opts), given.factor)
+    if not stages.has_graphs(run.directory):
+        _make_graphs(run, corpus, given, recipe)
+    if opts.prepare_only:
+        return
+    examples = _make_examples(run, corpus, given, recipe)
+    if given.init:
+        nnet = given.init.model.nnet
+    else:
+        num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
+        nnet = new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
+    run.train_model(nnet, corpus.minibatches(examples, nnet, recipe, opts), recipe)
+
+
+def _check(
+    run: Run, data: DataDir, lang: Lang, given: _Given, raw: RawFeatures, report: Path | None
+) -> CheckedData:
+    """The one pass over the audio. A resumed run keeps its kind of features, even if that was a default."""
+    opts, perturb = run.opts, perturbation(run.opts)
     front_end = (given.init.front_end if given.init else FrontEnd()).with_options(opts.front_end)
+    dim = given.init.model.nnet.input_dims().get("input") if given.init else None
+    is_done = run.is_finished or (run.work / FEATURES).exists()
+    if is_described := run.record is not None and (run.directory / "frame_subsampling_factor").exists():
+        mfcc = FrontEnd.read(run.directory).mfcc
+        if mfcc and front_end.mfcc and not mfcc.same_features(front_end.mfcc):
+            raise OptionError(f"{run.directory}: was begun with the MFCC settings of its conf/mfcc.conf")
+        front_end, perturb = dataclasses.replace(front_end, mfcc=mfcc), perturb if mfcc else None
+        if run.is_finished:
+            dim = read_model(run.directory / "final.mdl").nnet.input_dims().get("input")
+        elif is_done:
+            dim = FeatureStore(run.work / FEATURES).dim
     checked = check_data(
         data,
         front_end,
         opts.check,
         lang=lang,
         frame_subsampling_factor=given.factor,
-        feature_dim=given.init.model.nnet.input_dims().get("input") if given.init else None,
-        prefer_audio=wants_perturbation(opts),
-        report=run.directory / "skipped.txt",
+        feature_dim=dim,
+        perturb=perturb,
+        keep=None if is_described and is_done else raw.add,
+        seed=opts.srand,
+        report=report,
     )
-    recipe, perturbed = choose_recipe(checked.hours, opts), perturbed_data(checked, opts)
-    _begin(run, checked, lang, given, recipe)
-    if (run.directory / "final.mdl").exists():
-        return
-    run.work.mkdir(exist_ok=True)
-    front_end = with_global_stats(perturbed, checked.front_end, opts.srand)
-    corpus = prepare_corpus(run, perturbed, front_end, lang, checked.hours, given.factor)
-    if not stages.has_graphs(run.directory):
-        describe_model(run.directory, front_end, lang, given.factor)
-        _make_graphs(run, corpus, given, recipe)
-    if not opts.prepare_only:
-        nnet = given.init.model.nnet if given.init else None
-        stages.train_model(
-            run, "training", corpus, run.directory, _make_examples(run, corpus, given), recipe, nnet
-        )
+    if perturb and not checked.can_perturb:
+        logger.info("The audio is not perturbed, since features or i-vectors are given")
+    return checked
 
 
-def _begin(run: Run, checked: CheckedData, lang: Lang, given: _Given, recipe: Recipe) -> None:
+def _begin(
+    run: Run, checked: CheckedData, lang: Lang, given: _Given, seconds: float
+) -> tuple[Recipe, Interface, str]:
     """Try the network now, so that a mistake in it costs no time. Then record or compare the settings."""
     opts, front_end = run.opts, checked.front_end
+    recipe = choose_recipe(checked.hours * natural_share(checked.num_frames), opts)
+    record = run.record and migration.with_recipe(run.record, checked.hours, opts)
+    recipe = settings.resumed_recipe(run.directory, record, recipe) if record else recipe
     num_pdfs = source.tree.num_pdfs if (source := given.init or given.tree) else _TRIAL_PDFS
-    interface = Interface(checked.feature_dim, front_end.ivector_dim, num_pdfs, front_end.mfcc)
+    ivector_dim = front_end.ivector_dim or recipe.ivector_dim
+    interface = Interface(checked.feature_dim, ivector_dim, num_pdfs, front_end.mfcc)
     inputs = {f"the content of {name}": settings.file_digest(paths) for name, paths in given.files().items()}
     if given.init:
-        interface.check(nnet := given.init.model.nnet, given.init.path("model"))
+        xconfig, nnet = "", given.init.model.nnet
+        interface.check(nnet, given.init.path("model"))
     else:
-        nnet = new_network(xconfig := network_xconfig(interface, recipe, opts), interface, opts)
-        inputs["the network"] = settings.digest(xconfig)
+        xconfig = stored_xconfig(run) or network_xconfig(interface, recipe, opts)
+        nnet, inputs["the network"] = new_network(xconfig, interface, opts), settings.digest(xconfig)
     with_learning_rate_factors(nnet, opts.learning_rate_factors)
     inputs["the lang folder"] = settings.lang_digest(lang)
-    inputs["the front end"] = settings.front_end_digest(front_end)
-    is_new = read_settings(run.directory) is None
-    settings.record(
-        run.directory, settings.option_settings(opts) | inputs, settings.utterance_settings(checked)
-    )
+    if extractor := opts.front_end.ivector_extractor:
+        inputs["the content of --ivector-extractor"] = settings.file_digest([extractor / "final.ie"])
+    weights = given.init.weights if given.init else NEW_MODEL_WEIGHTS
+    open_folder(run, record, recipe, inputs, checked, xconfig, weights)
     logger.info(
         "%d utterances, %.2f hours; training on %s", len(checked.data), checked.hours, run.device.name
     )
-    if is_new:
-        _record_corpus(run.metrics, checked, recipe)
+    if record is None:
+        _record_corpus(run.metrics, checked, seconds)
+    return recipe, interface, xconfig
 
 
-def _record_corpus(metrics: MetricsLog, checked: CheckedData, recipe: Recipe) -> None:
-    details = {"utterances": len(checked.data), "hours": round(checked.hours, 3)} | dataclasses.asdict(recipe)
-    metrics.write(StageRecord("data", 0.0, details))
+def _record_corpus(metrics: MetricsLog, checked: CheckedData, seconds: float) -> None:
+    details = {"utterances": len(checked.data), "hours": round(checked.hours, 3)}
+    metrics.write(StageRecord("data", seconds, details))
     total = len(checked.data) + len(checked.skipped)
     for reason, count in Counter(text.partition(":")[0] for text in checked.skipped.values()).items():
         metrics.write(SkippedRecord("data", reason, count, total, "utterances"))
@@ -199,39 +246,38 @@ def _record_corpus(metrics: MetricsLog, checked: CheckedData, recipe: Recipe) ->
 
 def _make_graphs(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> None:
     if run.opts.flat_start_only:
-        numbers = list(range(len(corpus.data)))
-        stages.flat_start_graphs(run, corpus, run.directory, numbers, recipe, is_final=True)
+        stages.flat_start_graphs(run, corpus, recipe)
         return
     if given.tree and given.lattices:
         phones = kaldi_folders.aligned_phones(given.tree)
     else:
-        alignments = _alignments(run, corpus, given)
-        phones = (alignment.phones for alignment in alignments)
+        alignments = alignment.align(run, corpus, recipe, given.init)
+        phones = (found.phones for _, found in alignments)
+        if not given.init:
+            alignment.learn_lexicon(run, corpus, alignments)
+        elif (learnt := given.init.directory / PRONUNCIATIONS).exists():
+            copy_into(run, learnt)
     if source := given.init or given.tree:
         tree, transitions = source.tree, source.transition_model
     else:
-        tree = stages.grow_tree(run, corpus, alignments, recipe.leaves)
+        tree = alignment.grow_tree(run, corpus, alignments, recipe.leaves)
         transitions = stages.chain_transitions(tree, corpus)
-    stages.write_graphs(run, "graphs", run.directory, tree, transitions, phones, recipe.ngram_order)
+    stages.write_graphs(run, "graphs", tree, transitions, phones, recipe.ngram_order)
 
 
-def _make_examples(run: Run, corpus: Corpus, given: _Given) -> Path:
+def _make_examples(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> Path:
     if run.opts.flat_start_only:
-        return stages.whole_utterances(run, corpus, run.directory, list(range(len(corpus.data))))
+        return stages.whole_utterances(run, corpus)
     if given.lattices:
         rate = kaldi_folders.lattice_rate(given.lattices, corpus.factor)
         return stages.chunks(run, corpus, kaldi_folders.phone_lattices(run, corpus, given.lattices), rate)
-    alignments = _alignments(run, corpus, given)
-    return stages.chunks(run, corpus, ((n, PhoneLattice.from_alignment(*rest)) for n, *rest in alignments), 1)
-
-
-def _alignments(run: Run, corpus: Corpus, given: _Given) -> AlignmentStore:
-    return stages.align(run, corpus, lambda: given.init or stages.flat_start_model(run, corpus))
+    alignments = alignment.align(run, corpus, recipe, given.init)
+    return stages.chunks(run, corpus, ((n, found.lattice()) for n, found in alignments), alignments.rate)
 
 
 def _remove_unfinished_files(exp_dir: Path) -> None:
     """Those that a killed run was writing, under their temporary names."""
-    for folder in ("", "work", "flat_start"):
+    for folder in ("", "work"):
         for path in (exp_dir / folder).glob(".*.tmp"):
             if path.is_file():
                 path.unlink()

@@ -1,32 +1,36 @@
 """The sizes and rates that follow the corpus.
 
-Each is interpolated, on logarithmic scales, between the rows of a table by the hours of speech before
-augmentation. The row for 0.7 hours was chosen on held-out speakers of AN4's training set. From five hours
-on, the rows follow Kaldi's TDNN-F recipes for corpora of those sizes.
+Each is interpolated, on logarithmic scales, between the columns of a table by the hours of speech before
+augmentation. The columns for 0.7 and 5 hours were chosen on held-out speakers of AN4 and of LibriSpeech. The
+larger ones follow Kaldi's recipes, with the weight decay that those have once it is divided among their jobs.
 """
 
-import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from chain.options import format_value
 from chain.pipeline.options import TrainOptions
 
-_HOURS = (0.05, 0.7, 5, 100, 1000)
-_TABLE = {
+Table = Mapping[str, Sequence[float]]
+
+_TABLE: Table = {
+    "hours": (0.05, 0.7, 5, 100, 1000),
     "dim": (128, 384, 768, 1024, 1536),
     "bottleneck_dim": (32, 64, 96, 128, 160),
     "layers": (6, 8, 12, 13, 16),
     "leaves": (100, 200, 2000, 4000, 7000),
-    "epochs": (20, 36, 24, 15, 12),
-    "flat_start_epochs": (20, 4, 4, 2, 2),
-    "minibatch_size": (16, 32, 64, 128, 128),
-    "initial_learning_rate": (0.003, 0.003, 0.0015, 0.0005, 0.00025),
-    "parameter_l2": (0.03, 0.015, 0.015, 0.01, 0.008),
+    "epochs": (20, 36, 40, 15, 12),
+    "minibatch_size": (16, 32, 128, 128, 128),
+    "initial_learning_rate": (0.003, 0.003, 0.002, 0.0005, 0.00025),
+    "parameter_l2": (0.03, 0.015, 0.009, 0.002, 0.0009),
 }
 _MULTIPLES = {"dim": 64, "bottleneck_dim": 16, "layers": 1, "leaves": 10, "minibatch_size": 16}
 
-_FLAT_START_LIMITS = {"dim": 512, "bottleneck_dim": 64, "layers": 6, "minibatch_size": 128}
+FULL_RATE_LAYERS = 3  # of TDNN-F, for which convolution stands in
+_FLAT_START_EPOCHS = 4.0
 _FINE_TUNING_SHARE = 0.25  # of the epochs and of the learning rate
 _DECAY = 10
 
@@ -34,11 +38,15 @@ _DECAY = 10
 # then unlearns whatever else it could tell apart.
 _LEAST_HOURS_FOR_4_GRAM = 1
 
+_SPEED_PREFIX = re.compile(r"sp(?!1\.0-)\d\.\d+-")
+
 
 @dataclass(frozen=True)
 class Recipe:
     """The options of these names, with none left open."""
 
+    convolution: bool
+    ivector_dim: int
     dim: int
     bottleneck_dim: int
     layers: int
@@ -54,35 +62,43 @@ class Recipe:
     def describe(self, *, with_network: bool) -> str:
         """The options that would give this training stage."""
         names = ["epochs", "minibatch_size", "initial_learning_rate", "final_learning_rate"]
-        names += ["dim", "bottleneck_dim", "layers", "parameter_l2"] * with_network
-        return " ".join(f"--{name.replace('_', '-')}={getattr(self, name):g}" for name in names)
+        if with_network:
+            names += ["convolution", "ivector_dim", "dim", "bottleneck_dim", "layers", "parameter_l2"]
+        values = {name: getattr(self, name) for name in names}
+        texts = {name: f"{x:g}" if isinstance(x, float) else format_value(x) for name, x in values.items()}
+        return " ".join(f"--{name.replace('_', '-')}={text}" for name, text in texts.items())
 
 
 def choose_recipe(hours: float, opts: TrainOptions) -> Recipe:
-    values = _interpolate(hours)
-    values["ngram_order"] = 2 if opts.init and hours < _LEAST_HOURS_FOR_4_GRAM else 4
+    values = sizes_and_rates(hours, opts, _TABLE)
+    convolution = bool(opts.convolution)
+    if convolution and opts.layers is None:
+        values["layers"] -= min(FULL_RATE_LAYERS, values["layers"] // 3)
+    return Recipe(
+        **values,
+        convolution=convolution,
+        ivector_dim=opts.ivector_dim or 0,
+        flat_start_epochs=opts.flat_start_epochs or _FLAT_START_EPOCHS,
+    )
+
+
+def sizes_and_rates(hours: float, opts: TrainOptions, table: Table) -> dict:
+    """The table's values, or the options' where they are given."""
+    values: dict = {"ngram_order": 2 if opts.init and hours < _LEAST_HOURS_FOR_4_GRAM else 4}
+    for name in [*table][1:]:
+        value = float(np.exp(np.interp(np.log(hours), np.log(table["hours"]), np.log(table[name]))))
+        multiple = _MULTIPLES.get(name)
+        values[name] = round(value / multiple) * multiple if multiple else float(f"{value:.2g}")
     if opts.init:
         for name in ("epochs", "initial_learning_rate"):
             values[name] *= _FINE_TUNING_SHARE
     values |= {name: given for name in values if (given := getattr(opts, name)) is not None}
-    final = opts.final_learning_rate or values["initial_learning_rate"] / _DECAY
-    return Recipe(**values, final_learning_rate=final)
-
-
-def flat_start_recipe(hours: float, opts: TrainOptions) -> Recipe:
-    """A model that only has to align is small, and its short context keeps phones where they are said."""
-    recipe = choose_recipe(hours, TrainOptions(flat_start_epochs=opts.flat_start_epochs))
-    sizes: dict = {
-        name: min(getattr(recipe, name), getattr(opts, name) or limit, limit)
-        for name, limit in _FLAT_START_LIMITS.items()
+    return values | {
+        "final_learning_rate": opts.final_learning_rate or values["initial_learning_rate"] / _DECAY
     }
-    return dataclasses.replace(recipe, **sizes, epochs=recipe.flat_start_epochs)
 
 
-def _interpolate(hours: float) -> dict:
-    values = {}
-    for name, column in _TABLE.items():
-        value = float(np.exp(np.interp(np.log(hours), np.log(_HOURS), np.log(column))))
-        multiple = _MULTIPLES.get(name)
-        values[name] = round(value / multiple) * multiple if multiple else float(f"{value:.2g}")
-    return values
+def natural_share(keys: Iterable[str]) -> float:
+    """The share of these utterances or examples that are not Kaldi's copies at another speed."""
+    is_natural = [not _SPEED_PREFIX.match(key) for key in keys]
+    return sum(is_natural) / len(is_natural) if any(is_natural) else 1.0

@@ -7,17 +7,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from chain.errors import DataError
 from chain.experiment.folder import Experiment
 from chain.experiment.metrics import MetricsLog, SkippedRecord, StageRecord
+from chain.experiment.record import Record
 from chain.io.text import write_lines
 from chain.nnet.model import AcousticModel, write_model
 from chain.nnet.nnet import Nnet
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
 from chain.pipeline.task import Task
+from chain.trainer.lda import estimate_lda
 from chain.trainer.loop import MinibatchSource
 from chain.trainer.ranks import Ranks
 from cudamatrix.device import Device
@@ -32,8 +35,16 @@ class Run:
     directory: Path
     opts: TrainOptions
     device: Device
-    metrics: MetricsLog
     ranks: Ranks
+    record: Record | None  # what the folder was begun with, if this run resumes it
+
+    @cached_property
+    def metrics(self) -> MetricsLog:
+        return MetricsLog(self.directory)
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.directory / "final.mdl").exists()
 
     @property
     def work(self) -> Path:
@@ -64,12 +75,12 @@ class Run:
         for reason, count in counts.items():
             self.metrics.write(SkippedRecord(stage, reason, count, total, unit))
 
-    def train_model(
-        self, stage: str, folder: Path, nnet: Nnet, source: MinibatchSource, recipe: Recipe
-    ) -> None:
-        """Train from `nnet` or the stage's checkpoint, on the folder's graphs, and write its final.mdl."""
-        opts, experiment = self.opts, Experiment.open(folder, needs=())
-        checkpoint = self.work / f"{stage.replace(' ', '_')}_checkpoint.npz"
+    def train_model(self, nnet: Nnet, source: MinibatchSource, recipe: Recipe) -> None:
+        """Train from `nnet` or the checkpoint, on the folder's graphs, and write its final.mdl."""
+        opts, experiment = self.opts, Experiment.open(self.directory, needs=())
+        stage, checkpoint = "training", self.work / "training_checkpoint.npz"
+        if not opts.init:
+            estimate_lda(nnet, lambda: source.epoch(0))
         task = Task(stage, nnet, experiment.path("den_fst"), source, recipe, opts, checkpoint)
         schedule, ranks = task.schedule(self.ranks.size), self.ranks
         size = f"{nnet.num_parameters():,} parameters, {schedule.num_steps} steps"
@@ -83,5 +94,5 @@ class Run:
             for name, component in nnet.updatable_components().items():  # nothing stays frozen in the file
                 final.updatable_components()[name].learning_rate_factor = component.learning_rate_factor
             final.set_learning_rate(recipe.final_learning_rate)
-            write_model(folder / "final.mdl", AcousticModel(experiment.transition_model, final))
+            write_model(self.directory / "final.mdl", AcousticModel(experiment.transition_model, final))
             details.update(parameters=final.num_parameters(), device=self.device.name, ranks=ranks.size)

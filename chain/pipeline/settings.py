@@ -1,46 +1,99 @@
-"""Whether a command is the one that began a folder, so that it may go on with it.
+"""What a folder was begun with: whether a command may go on with it, and with which values.
 
-Inputs are compared by what they say, not by their paths, times or line order.
+A resumed run keeps every value that it began with, whatever the defaults have become. Inputs are compared by
+what they say, not by their paths, times or line order.
 """
 
+import dataclasses
 import hashlib
+import logging
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from chain.data.check import CheckedData
-from chain.errors import ChainError
-from chain.experiment.record import read_settings, write_settings
-from chain.feat.front_end import FrontEnd
-from chain.feat.ivector import IvectorExtractor
-from chain.io.text import read_keyed, write_lines
+from chain.errors import ChainError, FormatError, OptionError
+from chain.experiment.record import MANIFEST, Record
+from chain.io.folders import check_output_folder
+from chain.io.text import read_keyed
 from chain.lang.lang import Lang
-from chain.options import format_value, list_options
+from chain.options import format_value, list_options, with_options
 from chain.pipeline.options import FREE_OPTIONS, TrainOptions
+from chain.pipeline.recipe import Recipe
 
-UTTERANCES = "utterances.txt"
+logger = logging.getLogger(__name__)
 
-_NOT_OURS = ("final.mdl", "0.mdl", "am", "tree", "phones.txt", "wav.scp", "feats.scp", "info", "work")
+UTTERANCES, NETWORK = "utterances.txt", "network.xconfig"
+
+# Once a folder has its record, these names are the experiment's.
+_OUR_NAMES = [
+    *("final.mdl", "0.trans_mdl", "tree", "phones.txt", "frame_subsampling_factor", "weights.conf"),
+    *("conf/mfcc.conf", "cmvn_opts", "utterance_cmvn", "online_cmvn", "global_cmvn.stats", "ivector"),
+    *("phone_lm.fst", "den.fst", "normalization.fst", "pronunciations.txt", NETWORK, UTTERANCES),
+    *("metrics.jsonl", "skipped.txt", "skipped_*.txt", "work"),
+]
 _SHOWN = 3
 
 
 def check_folder_is_free(directory: Path) -> None:
-    """A folder that holds a model, data or a lang of its own is an input, and is never written to."""
-    if read_settings(directory) is None:
-        for name in _NOT_OURS:
-            if (directory / name).exists():
-                raise ChainError(
-                    f"{directory}: has {name}, but chain-train did not make it; name a new folder"
-                )
+    check_output_folder(directory, "model", maybe=[*_OUR_NAMES, "0.mdl", "info"])
 
 
-def option_settings(opts: TrainOptions) -> dict[str, str]:
-    """Of an option that names an input, only that it is given; the input is described by its content."""
-    return {
-        f"--{entry.name}": "given" if isinstance(entry.value, Path) else format_value(entry.value)
-        for entry in list_options(opts)
-        if entry.name not in FREE_OPTIONS
-    }
+def resumed_options(directory: Path, record: Record, opts: TrainOptions) -> TrainOptions:
+    """The command's options, with the record's values in place of defaults. Raise if the command differs."""
+    now, defaults, kept, differences = _option_settings(opts), _option_settings(TrainOptions()), {}, []
+    for name, value in now.items():
+        is_given, before = value != defaults[name], record.settings.get(name, defaults[name])
+        if value == before:
+            continue
+        if is_given or name in record.given:
+            differences.append(f"{name} was {_shown(before)} and is {_shown(value)}")
+        elif name not in _RECIPE_OPTIONS:
+            kept[name[2:]] = before
+            logger.info("%s goes on with %s=%s, with which it was begun", directory, name, before)
+    _refuse(directory, differences)
+    return _parsed(directory, opts, kept)
+
+
+def resumed_recipe(directory: Path, record: Record, recipe: Recipe) -> Recipe:
+    values = {}
+    for name in _RECIPE_OPTIONS & record.settings.keys():
+        field = name[2:].replace("-", "_")
+        values[field] = getattr(_parsed(directory, TrainOptions(), {name[2:]: record.settings[name]}), field)
+    return dataclasses.replace(recipe, **values)
+
+
+def recipe_settings(values: Mapping[str, object]) -> dict[str, str]:
+    return {f"--{name.replace('_', '-')}": format_value(value) for name, value in values.items()}
+
+
+def begin(directory: Path, opts: TrainOptions, recipe: Recipe, inputs: Mapping[str, str]) -> None:
+    """Write the record of a new folder."""
+    options, defaults = _option_settings(opts), _option_settings(TrainOptions())
+    given = frozenset(name for name, value in options.items() if value != defaults[name])
+    Record({**options, **recipe_settings(vars(recipe)), **inputs}, given).write(directory)
+
+
+def check_inputs(
+    directory: Path,
+    record: Record,
+    inputs: Mapping[str, str],
+    utterances: Mapping[str, str],
+    any_audio: set[str],
+) -> None:
+    """Raise, with every difference, if the folder was begun with other inputs.
+
+    any_audio: the utterances whose audio cannot be compared.
+    """
+    differences = [
+        f"{name} has changed" for name, value in inputs.items() if record.settings.get(name, value) != value
+    ]
+    if (directory / UTTERANCES).exists():
+        before = read_keyed(directory / UTTERANCES)
+        for key in any_audio & before.keys():
+            before[key] = " ".join(before[key].split()[:2] + utterances[key].split()[2:])
+        differences += _utterance_differences(before, utterances)
+    _refuse(directory, differences)
 
 
 def digest(*values: object) -> str:
@@ -60,12 +113,6 @@ def lang_digest(lang: Lang) -> str:
     return digest(*tables, lang.phone_sets, lang.optional_silence, lang.silence_probability, lang.oov)
 
 
-def front_end_digest(front_end: FrontEnd) -> str:
-    extractor = front_end.ivectors
-    models = [extractor.folder / "final.ie"] if isinstance(extractor, IvectorExtractor) else []
-    return digest(front_end.mfcc, front_end.cmvn.mode, front_end.cmvn.opts, file_digest(models))
-
-
 def utterance_settings(checked: CheckedData) -> dict[str, str]:
     """By key: checksums of its speaker, its words, and its audio or features."""
     return {
@@ -74,31 +121,31 @@ def utterance_settings(checked: CheckedData) -> dict[str, str]:
     }
 
 
-def check_unchanged(
-    directory: Path, settings: Mapping[str, str], utterances: Mapping[str, str] | None = None
-) -> None:
-    """Raise, with every difference, if the folder was begun with other values of these."""
-    if (saved := read_settings(directory)) is None:
-        return
-    differences = [
-        f"{name} was {_shown(saved.get(name))} and is {_shown(value)}"
-        for name, value in settings.items()
-        if saved.get(name) != value
-    ]
-    if utterances is not None:
-        differences += _utterance_differences(read_keyed(directory / UTTERANCES), utterances)
+_RECIPE_OPTIONS = {f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(Recipe)}
+
+
+def _option_settings(opts: TrainOptions) -> dict[str, str]:
+    """Of an option that names an input, only that it is given; the input is described by its content."""
+    return {
+        f"--{entry.name}": "given" if isinstance(entry.value, Path) else format_value(entry.value)
+        for entry in list_options(opts)
+        if entry.name not in FREE_OPTIONS
+    }
+
+
+def _parsed(directory: Path, opts: TrainOptions, values: Mapping[str, str]) -> TrainOptions:
+    try:
+        return with_options(opts, values)
+    except OptionError as error:
+        raise FormatError(f"{directory / MANIFEST}: {error}; restore the file") from None
+
+
+def _refuse(directory: Path, differences: list[str]) -> None:
     if differences:
         raise ChainError(
             f"{directory}: was begun with other settings or data: {'; '.join(differences)}. "
             "Undo that to resume, or name a new folder"
         )
-
-
-def record(directory: Path, settings: Mapping[str, str], utterances: Mapping[str, str]) -> None:
-    check_unchanged(directory, settings, utterances)
-    if read_settings(directory) is None:
-        write_lines(directory / UTTERANCES, (f"{key} {value}" for key, value in utterances.items()))
-        write_settings(directory, settings)
 
 
 def _checksum(text: str) -> str:

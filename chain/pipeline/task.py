@@ -62,7 +62,7 @@ class Task:
             objective = dataclasses.replace(objective, xent_regularize=0.0)
         step_opts = StepOptions(
             max_param_change=opts.max_param_change,
-            l2_regularize_factor=1 / ranks.size,
+            l2_regularize_factor=opts.l2_regularize_factor,
             backstitch_training_scale=opts.backstitch_training_scale,
             precision=opts.precision,
             srand=opts.srand + ranks.rank,

@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from chain import __version__
-from chain.io.files import open_output
+from chain.io.folders import output_folder
 from chain.report.history import History
 from chain.report.markup import MISSING, Content, duration, note, number, table, tag
 from chain.report.recognition import recognition
@@ -29,11 +29,10 @@ def write_report(exp_dirs: Sequence[Path]) -> None:
         History.read(folder, os.path.relpath(place, parent), f"c{position % _COLOURS}")
         for position, (place, folder) in enumerate(folders.items())
     ]
-    with open_output(path := exp_dirs[0] / "report.html") as file:
-        file.write(
-            f"<!DOCTYPE html>\n{tostring(_page(histories), 'unicode', 'html')}\n".encode(errors="replace")
-        )
-    logger.info("Wrote %s", path)
+    with output_folder(exp_dirs[0], "report", ["report.html"]) as folder:
+        page = f"<!DOCTYPE html>\n{tostring(_page(histories), 'unicode', 'html')}\n"
+        (folder / "report.html").write_bytes(page.encode(errors="replace"))
+    logger.info("Wrote %s", exp_dirs[0] / "report.html")
 
 
 def _page(histories: Sequence[History]) -> Element:

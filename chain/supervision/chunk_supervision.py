@@ -102,7 +102,7 @@ class Unroller:
         hmms = self._expander.expand(lattice.graph, source)
         allowed = np.zeros((self._phone[-1] + 1, self.num_frames(lattice)), np.bool_)
         window = opts.left_tolerance, opts.right_tolerance, opts.frame_subsampling_factor
-        arguments = lattice.graph, lattice.times, window, allowed, self._phone, self._label
+        arguments = lattice.graph, lattice.spans, window, allowed, self._phone, self._label
         return build(_unroll, hmms, *arguments)
 
 
@@ -216,7 +216,7 @@ def _chunks(
 def _unroll(
     hmms: Graph,
     phones: Graph,
-    times: np.ndarray,
+    spans: np.ndarray,
     window: tuple[int, int, int],
     allowed: np.ndarray,
     phone_of: np.ndarray,
@@ -227,12 +227,10 @@ def _unroll(
     """window: left and right tolerance, and subsampling factor. allowed: False [phones, output frames]."""
     left, right, factor = window
     num_frames = allowed.shape[1]
-    for state in range(len(times)):
-        for index in range(phones.offsets[state], phones.offsets[state + 1]):
-            phone, _, _, target = unpack(phones.arcs[index])
-            first, end = max(0, times[state] - left), times[target] + right
-            for t in range(-(-first // factor), min(num_frames, -(-end // factor))):
-                allowed[phone, t] = True
+    for index in range(len(spans)):
+        first, end = max(0, spans[index, 0] - left), spans[index, 1] + right
+        for t in range(-(-first // factor), min(num_frames, -(-end // factor))):
+            allowed[unpack(phones.arcs[index])[0], t] = True
 
     begin(hmms, out, work.ints)
     original, latest = work.ints[KEYS], work.ints[SCRATCH]  # a copy's state in `hmms`; a state's newest copy

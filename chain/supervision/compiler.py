@@ -61,7 +61,9 @@ class SupervisionCompiler:
         return to_fst(self._expand(words))
 
     def _expand(self, words: Transcript) -> Graph:
-        return self._expander.expand(self._phone_graph(self._word_ids(words)), str(self.lang.directory))
+        return self._expander.expand(
+            transcript_graph(self.lang, self._word_ids(words)), str(self.lang.directory)
+        )
 
     def _word_ids(self, words: Transcript) -> list[int]:
         listed = words.split() if isinstance(words, str) else list(words)
@@ -72,23 +74,24 @@ class SupervisionCompiler:
             raise DataError(f"{self.lang.directory}: has no pronunciation of word id {unknown[0]}")
         return ids
 
-    def _phone_graph(self, words: list[int]) -> Graph:
-        """State 2 i comes after i words, and state 2 i + 1 after the silence that may follow them."""
-        probability = self.lang.silence_probability if words else 1.0
-        no_silence = -math.log1p(-probability) if probability < 1 else math.inf
-        entries = [(0, no_silence)] * (probability < 1) + [(1, 0.0)] * (probability > 0)
-        arcs: list[tuple[int, int, int, int, float]] = []
-        if probability > 0:
-            silence, cost = self.lang.optional_silence, -math.log(probability)
-            arcs += [(2 * i, 2 * i + 1, silence, 0, cost) for i in range(len(words) + 1)]
-        num_states = 2 * len(words) + 2
-        for i, word in enumerate(words):
-            for phones, cost in self.lang.pronunciations[word]:
-                after = [*range(num_states, num_states + len(phones) - 1), 2 * i + 2]
-                num_states += len(phones) - 1
-                arcs += [(2 * i + entry, after[0], phones[0], word, cost + more) for entry, more in entries]
-                arcs += [(after[k - 1], after[k], phones[k], 0, 0.0) for k in range(1, len(phones))]
-        final = np.full(num_states, np.inf)
-        final[2 * len(words) : 2 * len(words) + 2] = no_silence, 0
-        source, target, phone, word_label, weight = zip(*arcs, strict=True)
-        return to_graph(Fst.from_arcs(source, target, phone, word_label, weight, final))
+
+def transcript_graph(lang: Lang, words: Sequence[int]) -> Graph:
+    """Phones to words. State 2 i comes after i words, and state 2 i + 1 after a silence there."""
+    probability = lang.silence_probability if words else 1.0
+    no_silence = -math.log1p(-probability) if probability < 1 else math.inf
+    entries = [(0, no_silence)] * (probability < 1) + [(1, 0.0)] * (probability > 0)
+    arcs: list[tuple[int, int, int, int, float]] = []
+    if probability > 0:
+        silence, cost = lang.optional_silence, -math.log(probability)
+        arcs += [(2 * i, 2 * i + 1, silence, 0, cost) for i in range(len(words) + 1)]
+    num_states = 2 * len(words) + 2
+    for i, word in enumerate(words):
+        for phones, cost in lang.pronunciations[word]:
+            after = [*range(num_states, num_states + len(phones) - 1), 2 * i + 2]
+            num_states += len(phones) - 1
+            arcs += [(2 * i + entry, after[0], phones[0], word, cost + more) for entry, more in entries]
+            arcs += [(after[k - 1], after[k], phones[k], 0, 0.0) for k in range(1, len(phones))]
+    final = np.full(num_states, np.inf)
+    final[2 * len(words) : 2 * len(words) + 2] = no_silence, 0
+    source, target, phone, word_label, weight = zip(*arcs, strict=True)
+    return to_graph(Fst.from_arcs(source, target, phone, word_label, weight, final))

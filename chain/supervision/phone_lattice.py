@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,17 +19,55 @@ from chain.io.fst import ARC, Fst
 from chain.io.lattice import CompactLattice
 from chain.supervision.supervision import MAX_FRAMES
 
+INSIDE_WORD = -1
+ALTERNATIVE = np.dtype([(name, "<i4") for name in ("source", "target", "phone", "first", "end")])
+
+
+class PhoneAlignment(NamedTuple):
+    """The best path's phones [k] and their durations [k] in frames.
+
+    words [k]: the word that each phone begins, 0 for a silence between words, or else INSIDE_WORD.
+    alternatives: the arcs of all good paths by source state, each with its frames. Empty if none were sought.
+    """
+
+    phones: np.ndarray
+    durations: np.ndarray
+    words: np.ndarray
+    alternatives: np.ndarray = np.empty(0, ALTERNATIVE)
+
+    @classmethod
+    def without_words(cls, phones: np.ndarray, durations: np.ndarray) -> PhoneAlignment:
+        return cls(phones, durations, np.full(len(phones), INSIDE_WORD))
+
+    def lattice(self) -> PhoneLattice:
+        if not len(arcs := self.alternatives):
+            return PhoneLattice.from_alignment(self.phones, self.durations)
+        final = np.full(max(arcs["source"].max(), arcs["target"].max()) + 1, np.inf)
+        final[arcs["target"][arcs["end"] == self.durations.sum()]] = 0
+        fst = Fst.from_arcs(arcs["source"], arcs["target"], arcs["phone"], 0, 0, final)
+        return PhoneLattice(to_graph(fst), np.column_stack([arcs["first"], arcs["end"]]).astype(np.int64))
+
+    def spoken_words(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Each word, or 0 for a silence, with its phones."""
+        phones, starts = self.phones.tolist(), np.flatnonzero(self.words != INSIDE_WORD).tolist()
+        return [(int(self.words[a]), tuple(phones[a:b])) for a, b in pairwise([*starts, len(phones)])]
+
 
 @dataclass(frozen=True)
 class PhoneLattice:
-    """An epsilon-free acceptor of phones, and the frame at which each state lies, before subsampling."""
+    """An epsilon-free acceptor of phones. spans [arcs, 2]: each arc's first frame, and its last + 1."""
 
     graph: Graph
-    times: np.ndarray
+    spans: np.ndarray
 
     @property
     def num_frames(self) -> int:
-        return int(self.times.max())
+        return int(self.spans.max())
+
+    @classmethod
+    def from_times(cls, graph: Graph, times: np.ndarray) -> PhoneLattice:
+        """From the frame at which each state lies."""
+        return cls(graph, np.column_stack([times[to_fst(graph).sources], times[graph.arcs["nextstate"]]]))
 
     @classmethod
     def from_alignment(cls, phones: ArrayLike, durations: ArrayLike) -> PhoneLattice:
@@ -41,7 +81,7 @@ class PhoneLattice:
         arcs["ilabel"], arcs["nextstate"], final[-1] = phones, np.arange(1, size + 1), 0
         offsets, times = np.arange(size + 2), np.zeros(size + 1, np.int64)
         offsets[-1], times[1:] = size, frames.cumsum()
-        return cls(Graph(offsets, arcs, final), times)
+        return cls.from_times(Graph(offsets, arcs, final), times)
 
     @classmethod
     def from_phones(cls, lattice: CompactLattice, lm_scale: float = 0.0) -> PhoneLattice:
@@ -60,7 +100,7 @@ class PhoneLattice:
             arcs["weight"] + remaining[arcs["nextstate"]] - remaining[to_fst(graph).sources]
         )
         graph.final[is_final] = lm_scale * (graph.final - remaining)[is_final]
-        return cls(graph, times)
+        return cls.from_times(graph, times)
 
     @classmethod
     def from_words(cls, lattice: CompactLattice, transition_model: TransitionModel) -> PhoneLattice:
@@ -90,7 +130,7 @@ class PhoneLattice:
         number = np.cumsum(times > 0) * (times > 0)  # the phones of frame 0 share the start state
         final = np.append(np.full(number[-1], np.inf), 0)
         fst = Fst.from_arcs(number[source], number[target], phones[source], 0, 0, final)
-        return cls(to_graph(fst), np.append(0, times[times > 0]))
+        return cls.from_times(to_graph(fst), np.append(0, times[times > 0]))
 
 
 def _phone_starts(lattice: CompactLattice, positions: np.ndarray) -> tuple[Fst, np.ndarray, int]:

@@ -17,26 +17,13 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
-options="corpus url out stage use-gpu srand epochs ranks decode-test"
-corpus=
-url=https://github.com/cmusphinx/an4/archive/b567d13.tar.gz
-out=$here/work
-stage=0
-use_gpu=optional
-srand=0
+options=epochs
 epochs=12
-ranks=1
-decode_test=true
-. "$here/../utils/common.sh"
-parse_options "$@"
-[[ $decode_test =~ ^(true|false)$ ]] || fail "--decode-test $decode_test: expected true or false"
+. "$here/local/common.sh"
 [[ $epochs =~ ^[1-9][0-9]*$ ]] || fail "--epochs $epochs: expected a whole number above 0"
-[[ $ranks =~ ^[1-9][0-9]*$ ]] || fail "--ranks $ranks: expected a whole number above 0"
-. "$here/path.sh"
 python3 -c "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))" ||
   fail "PyTorch is not installed; run: pip install '${CHAIN_ROOT}[torch]'"
 
-data=$out/data
 exp=$out/exp/torch
 
 # decode SET OPTION: the encoder's outputs for data/SET, then their words.
@@ -45,17 +32,7 @@ decode() {
   chain-decode --scores="ark:$exp/scores_$1.ark" "$2" "$exp" "$exp/graph" "$data/$1" "$exp/decode_$1"
 }
 
-if [[ -z $corpus ]]; then
-  corpus=$out/an4
-  if [[ ! -d $corpus ]] && begin_stage 0 "downloading $url"; then
-    "$here/local/download.sh" "$url" "$corpus"
-  fi
-fi
-
-if begin_stage 1 "making the data and lang folders"; then
-  python3 "$here/local/prepare_data.py" "$corpus" "$here/conf/dev_speakers.txt" "$data"
-  chain-prepare-lang "$corpus/etc/an4.dic" "$data/lang"
-fi
+prepare
 
 if begin_stage 2 "making the tree and the denominator graph"; then
   chain-train --prepare-only=true --flat-start-only=true --cmvn=speaker --speed-perturb=false --use-gpu=no \

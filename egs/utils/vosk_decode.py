@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import kaldialign
 import soundfile
 import vosk
 
@@ -26,6 +27,15 @@ def recognize(model, path):
     return [word for result in results for word in json.loads(result)["text"].split()]
 
 
+def count_errors(reference, hypothesis):
+    row = list(range(len(hypothesis) + 1))
+    for said in reference:
+        above, row = row, [row[0] + 1]
+        for n, found in enumerate(hypothesis):
+            row.append(min(above[n] + (said != found), above[n + 1] + 1, row[n] + 1))
+    return row[-1]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_dir", help="a folder that chain-export wrote")
@@ -34,10 +44,12 @@ def main():
     args = parser.parse_args()
     vosk.SetLogLevel(-1)
     model, references = vosk.Model(args.model_dir), read_keyed(args.data_dir / "text")
-    found = {key: recognize(model, path) for key, path in read_keyed(args.data_dir / "wav.scp").items()}
+    paths = read_keyed(args.data_dir / "wav.scp")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = dict(zip(paths, pool.map(lambda path: recognize(model, path), paths.values()), strict=True))
     args.out_text.write_text("".join(" ".join([key, *found[key]]) + "\n" for key in found), encoding="utf-8")
     pairs = [(text.split(), found.get(key, [])) for key, text in references.items()]
-    errors = sum(kaldialign.edit_distance(*pair)["total"] for pair in pairs)
+    errors = sum(count_errors(*pair) for pair in pairs)
     total = sum(len(reference) for reference, _ in pairs)
     print(f"%WER {100 * errors / total:.2f} [ {errors} / {total} ]")
 

@@ -9,7 +9,9 @@ from chain.errors import ChainError, DataError, FormatError
 from chain.experiment.folder import Experiment
 from chain.experiment.lock import locked
 from chain.experiment.metrics import MetricsLog, ProgressRecord, SkippedRecord, StageRecord, read_metrics
-from chain.experiment.record import read_settings, write_settings
+from chain.experiment.record import Record, read_settings
+from chain.hmm.flat_tree import monophone_tree
+from chain.io.stream import write_object
 from chain.lang.lang import Lang
 from chain.lang.prepare_lang import prepare_lang
 from support.audio import write_files
@@ -50,7 +52,7 @@ def test_one_message_lists_all_that_is_missing(golden):
 
 def test_a_tree_of_another_model_is_refused(tiny_experiment, tmp_path):
     shutil.copy(tiny_experiment / "final.mdl", tmp_path)
-    shutil.copy(tiny_experiment / "flat_start/tree", tmp_path)
+    write_object(tmp_path / "tree", monophone_tree([(1,), (2,)]).write)
     with pytest.raises(DataError, match=r"tree: has \d+ pdfs, but .*final.mdl has \d+"):
         _ = Experiment.open(tmp_path).tree
 
@@ -68,14 +70,14 @@ def test_other_phone_ids_are_refused(tiny_corpus, tiny_experiment, tmp_path, ent
 @pytest.mark.parametrize(
     "text, message",
     [
-        ('{"format_version": 2}', "has format 2"),
+        ('{"format_version": 99}', "has format 99"),
         ("{", "damaged"),
         ("[]", "damaged"),
         ('{"format_version": 1}', "damaged"),
     ],
 )
 def test_a_newer_or_damaged_manifest_is_refused(tmp_path, text, message):
-    write_settings(tmp_path, {"--srand": "0"})
+    Record({"--srand": "0"}).write(tmp_path)
     assert read_settings(tmp_path) == {"--srand": "0"}
     (tmp_path / "experiment.json").write_text(text)
     with pytest.raises(FormatError, match=message):

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from chain import train
+from chain.experiment.metrics import ProgressRecord, read_metrics
 from chain.experiment.record import FORMAT_VERSION
 from chain.nnet.model import read_nnet
 from chain.trainer.step import Trainer
@@ -45,13 +46,32 @@ def count_steps(folder, stop_at=None):
 def stored(request, tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / f"format-{request.param}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
+    return request.param
 
 
 def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
     assert count_steps("stopped") == STEPS_LEFT
+    assert_same_weights(atol=1e-4)
+
+
+def assert_same_weights(atol):
     ours, theirs = (read_nnet(f"{name}/final.mdl").updatable_components() for name in ("stopped", "finished"))
     for name, component in theirs.items():
-        np.testing.assert_allclose(ours[name].parameters[0], component.parameters[0], atol=1e-4)
+        np.testing.assert_allclose(ours[name].parameters[0], component.parameters[0], atol=atol)
+
+
+@pytest.mark.parametrize("lost", [["chunk_examples"], ["chunk_examples", "../normalization.fst"]])
+def test_a_run_that_stopped_before_training_keeps_its_recipe(stored, lost, caplog):
+    """With its tree it also keeps its alignments, and so ends as the finished run did."""
+    for name in ["training_checkpoint.npz", *lost]:
+        Path("stopped/work", name).unlink()
+    steps = count_steps("stopped")
+    last = [r for r in read_metrics(Path("finished")) if isinstance(r, ProgressRecord)][-1]
+    assert Path("stopped/network.xconfig").read_text() == Path("finished/network.xconfig").read_text()
+    assert steps == last.num_steps
+    assert ("alignment starts again" in caplog.text) == (len(lost) > 1 and stored == 1)
+    if len(lost) == 1:
+        assert_same_weights(atol=0.02)  # a whole run's rounding, on another machine
 
 
 def test_a_finished_run_stays_finished_and_decodes(stored, run):

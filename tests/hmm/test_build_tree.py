@@ -38,8 +38,8 @@ def utterances(lang):
 
 def accumulate(utterances):
     stats = TreeStats()
-    for utterance in utterances:
-        stats.add(*utterance)
+    for phones, durations, features in utterances:
+        stats.add(phones, np.column_stack([np.ones_like(durations), durations - 1]), features)
     return stats
 
 
@@ -49,14 +49,13 @@ def test_statistics_by_hand():
     assert events.tolist() == [[0, 7, 0], [0, 7, 1], [7, 2, 0]]
     assert sums.tolist() == [[1, 1, 1], [2, 5, 13], [1, 4, 16]]
     with pytest.raises(DataError, match="2 frames does not fit 3"):
-        stats.add(np.array([1]), np.array([2]), np.zeros((3, 1)))
+        stats.add(np.array([1]), np.array([[1, 1]]), np.zeros((3, 1)))
 
 
-def test_statistics_merge(utterances, monkeypatch):
+def test_statistics_do_not_depend_on_their_batches(utterances, monkeypatch):
     expected = accumulate(utterances).totals()
     monkeypatch.setattr(tree_stats, "_BATCH_ROWS", 500)
-    stats = accumulate(utterances[:40])
-    stats.merge(accumulate(utterances[40:]))
+    stats = accumulate(utterances)
     assert_array_equal(stats.totals()[0], expected[0])
     assert_allclose(stats.totals()[1], expected[1], rtol=1e-9)
 

@@ -65,6 +65,7 @@ def data(golden, tmp_path):
 def kaldi_folders(golden, tmp_path):
     tree = {"tree": "lattice/tree", "final.mdl": "lattice/0.trans_mdl", "ali.1.gz": "lattice/chain_ali.ark"}
     lattices = {"final.mdl": "lattice/gmm.trans_mdl", "lat.1.gz": "lattice/gmm_lat.ark"}
+    tree["phones.txt"] = lattices["phones.txt"] = "lang/phones.txt"
     return {
         "tree_dir": copied(golden, tmp_path / "a tree", tree),
         "lat_dir": copied(golden, tmp_path / "lats", lattices),
@@ -75,6 +76,7 @@ def kaldi_folders(golden, tmp_path):
 def egs_dir(golden, tmp_path):
     files = {name: f"lattice/{name}" for name in ("tree", "den.fst", "0.trans_mdl")}
     files |= {f"egs/{name}": "lattice/cegs.ark" for name in ("cegs.1.ark", "valid_diagnostic.cegs")}
+    files["phones.txt"] = "lang/phones.txt"
     folder = copied(golden, tmp_path / "kaldi", files) / "egs"
     return write_files(
         folder, {"info/num_archives": ["1"], "cmvn_opts": ["--norm-means=true --norm-vars=false"]}
@@ -96,7 +98,7 @@ def test_lattices_of_other_data_are_refused(data, lang, kaldi_folders, tmp_path)
 
 
 def test_a_given_tree_with_our_alignments(tiny_corpus, tiny_experiment, tmp_path):
-    options = {"leaves": None, "epochs": 1, "flat_start_epochs": 1, "speed_perturb": False}
+    options = {"leaves": None, "epochs": 1, "speed_perturb": False}
     train_tiny(tiny_corpus, tmp_path, tree_dir=tiny_experiment, **options)
     assert "alignment" in stages(tmp_path) and "tree" not in stages(tmp_path)
     assert (tmp_path / "tree").read_bytes() == (tiny_experiment / "tree").read_bytes()
@@ -162,7 +164,7 @@ def test_fine_tuning_kaldis_ivector_model_without_its_tree(kaldi, golden, kaldi_
 
 def test_a_model_with_ivectors_is_trained_and_fine_tuned(tiny_corpus, tmp_path):
     write_random_extractor(extractor := tmp_path / "extractor", 40, 6)
-    options = {"epochs": 1, "flat_start_epochs": 1, "speed_perturb": False}
+    options = {"epochs": 1, "speed_perturb": False}
     first = train_tiny(tiny_corpus, tmp_path / "first", ivector_extractor=extractor, **options)
     shutil.rmtree(extractor)
     train(tiny_corpus.test, tiny_corpus.lang, tmp_path / "second", use_gpu="no", init=first, epochs=1)

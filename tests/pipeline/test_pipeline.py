@@ -16,8 +16,8 @@ from chain.trainer.step import Trainer
 from support.audio import write_files
 from support.tiny import TinyCorpus, train_tiny
 
-QUICK = {"epochs": 1, "flat_start_epochs": 1, "speed_perturb": False}
-FLAT = {"flat_start_only": True, "leaves": None, "flat_start_epochs": None, "speed_perturb": False}
+QUICK = {"epochs": 1, "speed_perturb": False}
+FLAT = {"flat_start_only": True, "leaves": None, "speed_perturb": False}
 TUNE = dict.fromkeys(["dim", "bottleneck_dim", "layers", "leaves"]) | {"epochs": 1, "speed_perturb": False}
 XCONFIG = [
     "input name=input dim=$feat_dim",
@@ -38,8 +38,7 @@ def with_data(corpus, data, lang=None):
 def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
     stages = [record.stage for record in records(tiny_experiment, StageRecord)]
     assert stages == [
-        *("data", "features", "flat-start graphs", "transcript graphs", "flat start"),
-        *("alignment", "tree", "graphs", "chunk graphs", "training"),
+        *("data", "features", "alignment", "pronunciations", "tree", "graphs", "chunk graphs", "training"),
     ]
     assert records(tiny_experiment, StageRecord, "features")[0].details["utterances"] == 3 * 24
     first, *_, last = records(tiny_experiment, ProgressRecord, "training")
@@ -57,7 +56,7 @@ def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
 def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):
     from chain.cli import chain_decode, chain_make_graph
 
-    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", epochs=20)
+    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", epochs=30)
     graph, out = tmp_path / "graph", tmp_path / "out"
     assert chain_make_graph.main([*map(str, [tiny_corpus.lang, tiny_corpus.arpa, exp_dir, graph])]) == 0
     words = ["--use-gpu=no", "--write-lattices=false", exp_dir, graph, tiny_corpus.test, out]
@@ -161,7 +160,7 @@ def test_bad_options_are_named(tiny_corpus, tmp_path, options, message):
 def test_inputs_are_not_taken_for_the_experiment_folder(tiny_corpus):
     for folder in (tiny_corpus.data, tiny_corpus.lang):
         before = sorted(folder.iterdir())
-        with pytest.raises(ChainError, match="chain-train did not make it"):
+        with pytest.raises(ChainError, match="is a folder of another kind"):
             train_tiny(tiny_corpus, folder)
         assert sorted(folder.iterdir()) == before
 
@@ -181,7 +180,6 @@ def test_fine_tuning_keeps_the_tree_and_the_frozen_layers(tiny_corpus, tiny_expe
     options = TUNE | {"init": tiny_experiment, "learning_rate_factors": "tdnn1.*=0,tdnnf2.*=0,*=0.5"}
     train_tiny(with_data(tiny_corpus, tiny_corpus.test), tmp_path, **options)
     assert (tmp_path / "tree").read_bytes() == (tiny_experiment / "tree").read_bytes()
-    assert not (tmp_path / "flat_start").exists()
     old, new = (
         read_nnet(folder / "final.mdl").updatable_components() for folder in (tiny_experiment, tmp_path)
     )

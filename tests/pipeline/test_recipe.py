@@ -1,7 +1,7 @@
 import pytest
 
 from chain.pipeline.options import TrainOptions
-from chain.pipeline.recipe import choose_recipe, flat_start_recipe
+from chain.pipeline.recipe import choose_recipe, natural_share
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,10 @@ def test_the_network_grows_with_the_corpus_and_keeps_aligned_sizes():
     assert all(recipe.dim % 64 == recipe.bottleneck_dim % 16 == 0 for recipe in recipes)
 
 
-@pytest.mark.parametrize("name", ["dim", "bottleneck_dim", "layers", "minibatch_size"])
-def test_the_flat_start_is_no_larger_than_what_is_asked_for(name):
-    assert getattr(flat_start_recipe(50, TrainOptions(**{name: 4})), name) == 4
-    assert flat_start_recipe(50, TrainOptions(**{name: 32 * 64})) == flat_start_recipe(50, TrainOptions())
+def test_kaldis_copies_at_other_speeds_do_not_count_as_more_speech():
+    assert (
+        natural_share(["sp0.9-a-0", "a-0", "sp1.1-a-0"])
+        == natural_share(["sp0.9-a", "sp1.0-a", "sp1.1-a"])
+        == 1 / 3
+    )
+    assert natural_share(["spk1-a", "sp2-b"]) == natural_share(["sp0.9-a"]) == 1

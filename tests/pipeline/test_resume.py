@@ -13,12 +13,14 @@ import soundfile
 from chain.errors import ChainError, DataError, FormatError
 from chain.experiment.lock import locked
 from chain.experiment.metrics import ProgressRecord, read_metrics
+from chain.options import option
+from chain.pipeline.options import TrainOptions
 from chain.trainer.checkpoint import Checkpoint
 from chain.trainer.step import Trainer
 from support.audio import write_files
 from support.tiny import flags, train_tiny
 
-FLAT = {"flat_start_only": True, "leaves": None, "flat_start_epochs": None, "speed_perturb": False}
+FLAT = {"flat_start_only": True, "leaves": None, "speed_perturb": False}
 
 
 def same_model(first, second):
@@ -43,23 +45,14 @@ def before_steps(monkeypatch, action):
 
 
 def test_interrupts_save_and_the_run_ends_the_same(tiny_corpus, tiny_experiment, tmp_path, monkeypatch):
-    flat, final = {record.stage: record.num_steps for record in curve(tiny_experiment)}.values()
-    moments = {
-        1: 1,
-        10: 10,
-        23: 23,
-        flat: flat,
-        flat + 7: 7,
-        flat + final - 3: final - 3,
-        flat + final: final,
-    }
+    final = curve(tiny_experiment)[-1].num_steps
+    moments = (1, 10, 23, final - 3, final)
     before_steps(monkeypatch, lambda count, _: count in moments and signal.raise_signal(signal.SIGINT))
-    for moment, step in moments.items():
+    for step in moments:
         with pytest.raises(KeyboardInterrupt):
             train_tiny(tiny_corpus, tmp_path)
-        stage = "flat_start" if moment <= flat else "training"
-        assert Checkpoint.load(tmp_path / f"work/{stage}_checkpoint.npz").step == step
-        assert len(list(tmp_path.glob(f"work/*{stage}_checkpoint*"))) == 1
+        assert Checkpoint.load(tmp_path / "work/training_checkpoint.npz").step == step
+        assert len(list(tmp_path.glob("work/*checkpoint*"))) == 1
     train_tiny(tiny_corpus, tmp_path)
     assert same_model(tmp_path, tiny_experiment)
     assert curve(tmp_path) == curve(tiny_experiment)
@@ -72,11 +65,11 @@ def test_sigterm_and_sigkill_of_the_command(tiny_corpus, tiny_experiment, tmp_pa
             next(line for line in process.stderr if after in line)
             process.send_signal(number)
             rest = process.stderr.read()
-        assert process.returncode == -number
+        assert process.returncode in (-number, 128 + number)
         return rest
 
-    assert "saved after step" in stop(signal.SIGTERM, "flat start: step")
-    stop(signal.SIGKILL, "training: step 20/", "--checkpoint-seconds=0")
+    assert "saved after step" in stop(signal.SIGTERM, "training: step")
+    stop(signal.SIGKILL, "training: step 30/", "--checkpoint-seconds=0")
     (tmp_path / ".final.mdl.0123.tmp").touch()
     train_tiny(tiny_corpus, tmp_path)
     assert same_model(tmp_path, tiny_experiment)
@@ -162,3 +155,57 @@ def test_bad_gradients_are_skipped_unless_frequent(tiny_corpus, tmp_path, monkey
         train_tiny(tiny_corpus, tmp_path, **FLAT)
         assert curve(tmp_path)[0].skipped_steps == 1
         assert curve(tmp_path)[0].valid_objective < curve(tmp_path)[-1].valid_objective < 0
+
+
+def test_a_resumed_run_keeps_its_defaults_whatever_they_have_become(
+    tiny_corpus, tiny_experiment, tmp_path, monkeypatch
+):
+    train_tiny(tiny_corpus, tmp_path, prepare_only=True)
+    later = dataclasses.make_dataclass(
+        "Later",
+        [("dropout", float, option(0.1, "")), ("novel", int, option(1, ""))],
+        bases=(TrainOptions,),
+        frozen=True,
+    )
+    for module in ("pipeline", "settings"):
+        monkeypatch.setattr(f"chain.pipeline.{module}.TrainOptions", later)
+    monkeypatch.setattr("chain.pipeline.recipe._DECAY", 3)
+    monkeypatch.setattr("chain.pipeline.network.FULL_RATE_LAYERS", -1)
+    train_tiny(tiny_corpus, tmp_path)
+    assert same_model(tmp_path, tiny_experiment)
+
+
+def test_a_refused_run_changes_nothing(tiny_corpus, tiny_experiment, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+    folder = shutil.copytree(tiny_experiment, tmp_path / "exp")
+    (folder / "skipped.txt").write_text("u99 was unreadable\n")
+    before = contents()
+    with pytest.raises(ChainError, match="was begun with other"):
+        train_tiny(dataclasses.replace(tiny_corpus, data=tiny_corpus.test), folder)
+    assert contents() == before
+
+
+def test_a_damaged_final_model_is_named(tiny_corpus, tiny_experiment, tmp_path):
+    os.truncate(shutil.copytree(tiny_experiment, tmp_path / "exp") / "final.mdl", 5000)
+    with pytest.raises(FormatError, match=r"final\.mdl"):
+        train_tiny(tiny_corpus, tmp_path / "exp")
+
+
+def test_a_folder_whose_data_was_refused_can_be_used_again(tiny_corpus, tmp_path):
+    data = shutil.copytree(tiny_corpus.data, tmp_path / "data")
+    for kept in (5, 6):
+        write_files(data, {"text": (tiny_corpus.data / "text").read_text().splitlines()[:kept]})
+        with pytest.raises(DataError, match="without a transcript"):
+            train_tiny(dataclasses.replace(tiny_corpus, data=data), tmp_path / "exp")
+        assert len((tmp_path / "exp/skipped.txt").read_text().splitlines()) == 24 - kept
+    assert (train_tiny(tiny_corpus, tmp_path / "exp", prepare_only=True) / "skipped.txt").read_text() == ""
+
+
+@pytest.mark.parametrize("name", ["conf/mfcc.conf", "network.xconfig", "skipped_mine.txt", "work/notes"])
+def test_the_users_files_in_a_new_folder_are_kept(tiny_corpus, tmp_path, name):
+    write_files(tmp_path, {name: ["mine"]})
+    with pytest.raises(ChainError, match="would be lost"):
+        train_tiny(tiny_corpus, tmp_path)
+    assert (tmp_path / name).read_text() == "mine\n"

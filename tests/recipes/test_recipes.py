@@ -9,6 +9,7 @@ import pytest
 import soundfile
 
 from chain.io.text import read_keyed
+from support.audio import write_files
 
 EGS = Path(__file__).parents[2] / "egs"
 
@@ -55,11 +56,37 @@ def test_an4_downloads_holds_out_speakers_and_passes_options_on(recipe, archive,
     assert (data / "lang/L.fst").exists()
 
 
+def test_mini_librispeech_downloads_and_keeps_test_speakers_out_of_tuning(recipe, tmp_path):
+    parts = {"31/train-clean-5": {"1": 2}, "31/dev-clean-2": {"2": 1}, "12/dev-clean": {"2": 3, "3": 64}}
+    for part, speakers in parts.items():
+        for speaker, count in speakers.items():
+            keys = [f"{speaker}-7-{number:04d}" for number in range(count)]
+            files = {f"{key}.flac": [] for key in keys} | {
+                f"{speaker}-7.trans.txt": [f"{key} GO" for key in keys]
+            }
+            write_files(tmp_path / "source" / part / speaker / "7", files)
+        (tmp_path / "mirror" / part).parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(tmp_path / f"mirror/{part}.tar.gz", "w:gz") as file:
+            file.add(tmp_path / "source" / part, f"LibriSpeech/{Path(part).name}")
+    write_files(
+        tmp_path / "mirror/11", {"librispeech-lexicon.txt": ["GO G OW1"], "3-gram.pruned.3e-7.arpa.gz": []}
+    )
+    result = recipe(
+        "mini_librispeech", "--url", (tmp_path / "mirror").as_uri(), "--out=work", "--", "--no-such-thing"
+    )
+    assert result.returncode and "--no-such-thing is not an option of chain-train" in result.stderr
+    assert [*read_keyed(tmp_path / "work/data/tune/text")] == [
+        f"3-7-{number:04d}" for number in range(0, 64, 2)
+    ]
+    audio = tmp_path / "work/download/dev-clean-2/2/7/2-7-0000.flac"
+    assert read_keyed(tmp_path / "work/data/test/wav.scp") == {"2-7-0000": str(audio)}
+
+
 def test_a_cut_off_download_leaves_nothing(recipe, archive, tmp_path):
     archive.write_bytes(archive.read_bytes()[:-60])
     result = recipe("an4", "--url", archive.as_uri(), "--out", "work")
     assert result.returncode == 1
-    assert "pass --corpus DIR" in result.stderr
+    assert "see --corpus" in result.stderr
     assert not list((tmp_path / "work").iterdir())
 
 

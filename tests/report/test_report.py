@@ -74,7 +74,7 @@ def test_a_trained_model_shows_its_own_metrics(tiny_experiment, tmp_path):
         for (drawn,), side in zip(curves(page, title), ("train", "valid"), strict=True):
             expected = [(r.epoch, getattr(r, f"{side}_{field}")) for r in rounds]
             np.testing.assert_allclose(drawn, expected, atol=0.005)  # places are rounded to 1e-4 of an axis
-    wanted = ["Trained on CPU", "Flat start", "Learning rate", "Throughput", *rounds[0].parameter_change]
+    wanted = ["Trained on CPU", "pronunciations", "Learning rate", "Throughput", *rounds[0].parameter_change]
     assert [words for words in wanted if words not in text(page)] == []
 
 

@@ -158,7 +158,7 @@ def test_threads_and_long_recordings_get_the_same_chunks():
 def timed_phones(lattice):
     graph = lattice.graph
     fst = to_fst(graph._replace(arcs=graph.arcs.copy()))
-    fst.arcs["ilabel"] += 1000 * lattice.times[fst.arcs["nextstate"]].astype(np.int32)
+    fst.arcs["ilabel"] += 1000 * lattice.spans[:, 1].astype(np.int32)
     return {tuple((label % 1000, label // 1000) for label in labels) for labels in paths(fst, 99)}
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from chain.experiment.metrics import MetricsLog, ProgressRecord, SkippedRecord, StageRecord
-from chain.experiment.record import write_settings
+from chain.experiment.record import Record
 from chain.text.scoring import Score
 
 
@@ -35,7 +35,7 @@ def write_history(folder, records, **settings):
     log = MetricsLog(folder)
     for record in records:
         log.write(record)
-    write_settings(folder, {f"--{name}": value for name, value in settings.items()})
+    Record({f"--{name}": value for name, value in settings.items()}).write(folder)
     return folder
 
 

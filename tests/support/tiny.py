@@ -19,7 +19,6 @@ OPTIONS = {
     "layers": 2,
     "leaves": 20,
     "epochs": 6,
-    "flat_start_epochs": 6,
     "minibatch_size": 8,
     "initial_learning_rate": 0.02,
     "held_out": 2,

@@ -1,0 +1,136 @@
+"""The stages that find where the phones are, and what is learnt from that: the tree and the lexicon's odds.
+
+Only clean copies are aligned. A noisy copy has the timing of its clean one.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from chain.batches.stores import AlignmentStore
+from chain.data.augment import keyed_generator
+from chain.decode.align import Aligner
+from chain.experiment.folder import Experiment
+from chain.feat.cepstra import NUM_CEPSTRA, principal_axes, with_deltas
+from chain.hmm.build_tree import build_tree
+from chain.hmm.tree import Tree
+from chain.hmm.tree_stats import TreeStats
+from chain.io.background import ordered_map
+from chain.lang.probabilities import learn_probabilities
+from chain.pipeline.corpus import Corpus
+from chain.pipeline.recipe import Recipe
+from chain.pipeline.run import Run
+from chain.supervision.compiler import SupervisionCompiler
+from chain.supervision.gmm_aligner import train_aligner
+from chain.supervision.phone_lattice import PhoneAlignment
+from cudamatrix.threads import num_threads, one_blas_thread
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+ALIGNMENTS = "phone_alignments"
+
+_TRAINING_FRAMES = 2_000_000  # of the aligner, which holds them in memory
+_SHORT_FRAMES = 800
+_SAMPLE = 200  # utterances that give the principal axes
+
+
+class _Cepstra:
+    """The clean copies as Gaussians model them. Each speaker's mean, which stands for the channel, is 0."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus, self._axes = corpus, np.eye(corpus.features.dim, NUM_CEPSTRA, dtype=np.float32)
+        utterances, numbers = corpus.data.utterances, corpus.clean_numbers
+        if corpus.front_end.mfcc is None:
+            sample = map(corpus.features.utterance, numbers[:: 1 + len(numbers) // _SAMPLE])
+            self._axes = principal_axes(np.concatenate([frames - frames.mean(axis=0) for frames in sample]))
+        self._speakers = np.unique([u.speaker for u in utterances], return_inverse=True)[1]
+        sums = np.zeros((self._speakers.max() + 1, corpus.features.dim))
+        totals = _in_parallel(lambda number: corpus.features.utterance(number).sum(axis=0), numbers)
+        np.add.at(sums, self._speakers[numbers], np.array(list(totals)))
+        counts = np.bincount(self._speakers[numbers], corpus.features.num_frames[numbers], len(sums))
+        self._means = (sums / np.maximum(counts, 1)[:, None]).astype(np.float32)
+
+    def __call__(self, number: int) -> np.ndarray:
+        centred = self._corpus.features.utterance(number) - self._means[self._speakers[number]]
+        return with_deltas(centred @ self._axes[:, : centred.shape[1]])
+
+
+def align(run: Run, corpus: Corpus, recipe: Recipe, model: Experiment | None) -> AlignmentStore:
+    """With the given model, or else with Gaussian mixtures that are trained here."""
+    path = run.work / ALIGNMENTS
+    if not path.exists():
+        with run.stage("alignment"), one_blas_thread:
+            found = _by_network(run, corpus, model) if model else _by_mixtures(run, corpus, recipe)
+            AlignmentStore.write(path, 1 if model else corpus.factor, _counted(run, corpus, found))
+    return AlignmentStore(path)
+
+
+def grow_tree(run: Run, corpus: Corpus, alignments: AlignmentStore, max_leaves: int) -> Tree:
+    """A phone's first output frame is its first pdf-class, whichever way the frames are shifted."""
+    with run.stage("tree") as details, one_blas_thread:
+        stats, cepstra, factor = TreeStats(), _Cepstra(corpus), corpus.factor
+        for found, frames in _in_parallel(lambda item: (item[1], cepstra(item[0])), alignments):
+            first = np.minimum(found.durations, factor)
+            stats.add(found.phones, np.column_stack([first, found.durations - first]), frames)
+        tree = build_tree(stats, corpus.lang, max_leaves, min_count=20 * factor)
+        details.update({"leaves": tree.num_pdfs, "most allowed": max_leaves})
+        seen = set(stats.totals()[0][:, 1].tolist()) | set(corpus.lang.silence_phones)
+        if unseen := [corpus.lang.phones.symbol(s[0]) for s in corpus.lang.phone_sets if seen.isdisjoint(s)]:
+            logger.warning(
+                "The alignments lack %d phones, which stay untrained: %s", len(unseen), " ".join(unseen)
+            )
+    return tree
+
+
+def learn_lexicon(run: Run, corpus: Corpus, alignments: AlignmentStore) -> None:
+    """How often each word is said each way, and with a silence beside it."""
+    with run.stage("pronunciations") as details:
+        utterances = corpus.data.utterances
+        spoken = (found.spoken_words() for number, found in alignments if utterances[number].is_original)
+        details["silent share of gaps"] = round(learn_probabilities(corpus.lang, spoken, run.directory), 3)
+
+
+def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlignment | None]:
+    """The aligner is trained on a random sample, with its short utterances first."""
+    cepstra, lengths = _Cepstra(corpus), corpus.features.num_frames
+    shuffled = keyed_generator(run.opts.srand, "aligner", "").permutation(corpus.clean_numbers)
+    sample = shuffled[: np.searchsorted(lengths[shuffled].cumsum(), _TRAINING_FRAMES) + 1]
+    sample = sample[np.argsort(np.maximum(lengths[sample], _SHORT_FRAMES), kind="stable")]
+    transcripts = [corpus.word_ids(number) for number in sample]
+    aligner = train_aligner(
+        corpus.lang, transcripts, list(_in_parallel(cepstra, sample)), recipe.flat_start_epochs
+    )
+    beam = run.opts.lattice_beam
+    return _in_parallel(lambda n: aligner.align(corpus.word_ids(n), cepstra(n), beam), corpus.clean_numbers)
+
+
+def _by_network(run: Run, corpus: Corpus, experiment: Experiment) -> Iterator[PhoneAlignment | None]:
+    model, utterances = experiment.model, corpus.data.utterances
+    compiler = SupervisionCompiler(corpus.lang, experiment.tree, model.transition_model)
+    aligner = Aligner(model.nnet, model.transition_model, compiler, run.device, corpus.factor)
+    inputs = (
+        (corpus.features.network_input(n, utterances[n]), corpus.word_ids(n)) for n in corpus.clean_numbers
+    )
+    for _, found in aligner.align(inputs):
+        yield None if found is None else PhoneAlignment.without_words(found.phones, found.durations)
+
+
+def _counted(
+    run: Run, corpus: Corpus, alignments: Iterable[PhoneAlignment | None]
+) -> Iterator[tuple[int, PhoneAlignment]]:
+    skipped = {}
+    for number, found in zip(corpus.clean_numbers, alignments, strict=True):
+        if found is None:
+            skipped[corpus.key(number)] = "could not be aligned with their words"
+        else:
+            yield number, found
+    run.report_skipped("alignment", skipped, len(corpus.clean_numbers), "utterances")
+
+
+def _in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    return ordered_map(function, items, num_threads(), 4 * num_threads())
