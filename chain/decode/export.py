@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.decode.graph_dir import PENALTY_FILE, GraphDir
+from chain.decode.graph_dir import LOOKAHEAD_FILES, PENALTY_FILE, GraphDir
 from chain.decode.model import Model, ModelOptions
 from chain.errors import DataError
 from chain.experiment.folder import Experiment
@@ -28,6 +28,7 @@ from chain.feat.ivector import IvectorExtractor
 from chain.io.conf import write_conf
 from chain.io.folders import output_folder
 from chain.io.fst import write_fst
+from chain.io.fst_lookahead import add_word_cost
 from chain.io.stream import write_object
 from chain.io.text import read_lines, write_lines
 from chain.lang.probabilities import PRONUNCIATIONS
@@ -132,9 +133,16 @@ def _write_model(folder: Path, model: Model) -> None:
 
 
 def _write_graph(folder: Path, graph: GraphDir, experiment: Experiment, weights: Weights) -> None:
-    arcs = graph.graph.fst.arcs.copy()
-    arcs["weight"][arcs["olabel"] != 0] += graph.remaining(weights).word_ins_penalty
-    write_fst(folder / "HCLG.fst", dataclasses.replace(graph.graph.fst, arcs=arcs), "const")
+    penalty = graph.remaining(weights).word_ins_penalty
+    if graph.graph.lookahead is None:
+        arcs = graph.graph.fst.arcs.copy()
+        arcs["weight"][arcs["olabel"] != 0] += penalty
+        write_fst(folder / "HCLG.fst", dataclasses.replace(graph.graph.fst, arcs=arcs), "const")
+    else:
+        for name in LOOKAHEAD_FILES:
+            shutil.copyfile(graph.folder / name, folder / name)
+        if penalty:
+            add_word_cost(graph.folder / "Gr.fst", folder / "Gr.fst", penalty)
     if weights.word_ins_penalty:
         write_lines(folder / PENALTY_FILE, [f"--word-ins-penalty={weights.word_ins_penalty}"])
     write_lines(folder / "transitions_checksum", [experiment.transition_model.checksum])

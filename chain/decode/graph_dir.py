@@ -1,4 +1,7 @@
-"""A graph folder, ours, Kaldi's or Vosk's: HCLG.fst and words.txt. All else is optional:
+"""A graph folder, ours, Kaldi's or Vosk's.
+
+It has HCLG.fst, or else a look-ahead graph: HCLr.fst, Gr.fst and disambig_tid.int. Its words are those inside
+Gr.fst, or else in words.txt. All else is optional:
 
 num_pdfs, transitions_checksum, phones.txt      of the model that it was made for
 phones/word_boundary.int, phones/silence.csl    (in Vosk's flat layout, without phones/)
@@ -7,6 +10,7 @@ word_ins_penalty                                what chain-export has added to t
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,15 +20,22 @@ import numpy as np
 from chain.decode.graph_check import check_paths, check_records
 from chain.errors import DataError, FormatError
 from chain.experiment.folder import Experiment
+from chain.hmm.transition_model import TransitionModel
 from chain.io.conf import read_conf
-from chain.io.fst import read_fst
+from chain.io.fst import Fst, read_fst
+from chain.io.fst_lookahead import read_lookahead, read_symbols
 from chain.io.text import SymbolTable, read_lines
+from chain.search.grammar import prepare_grammar
 from chain.search.lattice import Lattice
+from chain.search.lookahead import prepare_lookahead
 from chain.search.search import SearchGraph
 from chain.search.weights import Weights
 from chain.text.scoring import Words
 
 PENALTY_FILE = "word_ins_penalty"
+LOOKAHEAD_FILES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
+
+_PLACES = {"_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
 
 
 @dataclass(frozen=True)
@@ -37,17 +48,15 @@ class GraphDir:
     @classmethod
     def read(cls, folder: Path, experiment: Experiment) -> "GraphDir":
         """Raises if the graph was made for another model."""
-        if missing := [name for name in ("HCLG.fst", "words.txt") if not (folder / name).is_file()]:
-            raise DataError(f"{folder}: lacks {' and '.join(missing)}; make the graph with chain-make-graph")
+        is_lookahead = not (folder / "HCLG.fst").exists() and any(
+            (folder / n).exists() for n in LOOKAHEAD_FILES
+        )
+        _require(folder, LOOKAHEAD_FILES if is_lookahead else ["HCLG.fst"])
         check_records(folder, experiment)
-        fst, words = read_fst(folder / "HCLG.fst"), SymbolTable.read(folder / "words.txt")
-        labels = fst.arcs["olabel"]
-        if len(unknown := np.setdiff1d(labels[labels != 0], list(words.values()))):
-            raise DataError(
-                f"{folder}/words.txt: lacks word {unknown[0]} of HCLG.fst; take both from one graph"
-            )
-        graph = SearchGraph(fst, experiment.transition_model, str(folder / "HCLG.fst"))
-        check_paths(fst, folder, experiment)
+        graph, words = (_read_lookahead if is_lookahead else _read_static)(
+            folder, experiment.transition_model
+        )
+        check_paths(graph.fst, folder, experiment)
         added = read_conf(folder / PENALTY_FILE, Weights()) if (folder / PENALTY_FILE).exists() else Weights()
         return cls(folder, graph, words, added.word_ins_penalty)
 
@@ -74,6 +83,9 @@ class GraphDir:
     def word_boundary(self) -> dict[int, str]:
         """By phone: begin, end, internal, singleton or nonword. Empty if that is not known."""
         path, places = self.phones_file("word_boundary.int"), {}
+        if path is None and (self.folder / "phones.txt").exists():
+            phones = SymbolTable.read(self.folder / "phones.txt").items()
+            return {phone: _PLACES[name[-2:]] for name, phone in phones if name[-2:] in _PLACES}
         for number, fields in read_lines(path) if path else ():
             if not re.fullmatch("[0-9]{1,9} (begin|end|internal|singleton|nonword)", " ".join(fields)):
                 raise FormatError(f"{path}:{number}: expected a phone's id and its place, such as '7 begin'")
@@ -93,3 +105,40 @@ class GraphDir:
                 f"{path}: expected silence phones such as 1:2:3; see the lang folder's silence.csl"
             )
         return [int(phone) for phone in text.split(":")]
+
+
+def _require(folder: Path, names: Iterable[str]) -> None:
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise DataError(
+            f"{folder}: lacks {' and '.join(missing)}; copy the whole graph, or make it with chain-make-graph"
+        )
+
+
+def _read_static(folder: Path, model: TransitionModel) -> tuple[SearchGraph, SymbolTable]:
+    fst = read_fst(path := folder / "HCLG.fst")
+    words = _words_of(fst, path, None if (folder / "words.txt").exists() else read_symbols(path))
+    return SearchGraph(fst, model, str(path)), words
+
+
+def _read_lookahead(folder: Path, model: TransitionModel) -> tuple[SearchGraph, SymbolTable]:
+    lexicon_path, grammar_path, disambig_path = (folder / name for name in LOOKAHEAD_FILES)
+    disambig = [field for _, fields in read_lines(disambig_path) for field in fields]
+    if not all(re.fullmatch("[0-9]{1,9}", field) for field in disambig):
+        raise FormatError(f"{disambig_path}: expected a number on each line; copy it again")
+    fst = read_fst(grammar_path)
+    words = _words_of(fst, grammar_path, read_symbols(grammar_path))
+    grammar = prepare_grammar(fst, str(grammar_path), "ilabel")
+    del fst  # as large as the tables
+    hcl = read_lookahead(lexicon_path)
+    tables = prepare_lookahead(grammar, hcl.firsts, hcl.intervals, hcl.final_label)
+    return SearchGraph(hcl.fst, model, str(lexicon_path), tables, [*map(int, disambig)]), words
+
+
+def _words_of(fst: Fst, path: Path, inside: SymbolTable | None) -> SymbolTable:
+    if inside is None:
+        _require(path.parent, ["words.txt"])
+    source = path.parent / "words.txt" if inside is None else path
+    words, labels = inside or SymbolTable.read(source), fst.arcs["olabel"]
+    if len(unknown := labels[~np.isin(labels, [0, *words.values()])]):
+        raise DataError(f"{source}: lacks word {unknown.min()} of {path.name}; take both from one graph")
+    return words

@@ -1,72 +1,127 @@
 """Audio to words, from Python."""
 
+import itertools
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from chain.data.data_dir import Utterance
-from chain.data.features import features_from_audio, network_input
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
+from chain.decode.score_stream import recording_stats
+from chain.decode.stream import Decoder, Stream
+from chain.decode.transcripts import Word
 from chain.errors import DataError, OptionError
-from chain.feat.audio import Audio, read_audio
-from chain.options import UseGpu
+from chain.feat.audio import Audio, Resampler, audio_blocks
+from chain.io.files import describe
+from chain.options import UseGpu, format_value, with_options
 from chain.search.search import SearchOptions
 from chain.search.weights import WeightOptions
 
+logger = logging.getLogger(__name__)
+
+_FRAMES_PER_CHUNK = 51
+
 
 class Recognizer:
-    """A model and its graph.
+    """A model and its graph. Any number of threads may share one.
 
-    >>> recognizer = Recognizer("exp/chain", "exp/chain/graph")
+    >>> recognizer = Recognizer("vosk-model")
     >>> recognizer.recognize("call.wav")
     ['RUBOUT', 'G', 'M']
 
-    Each call stands alone: a model that normalises by speaker takes its statistics from that one utterance.
+    Each call stands alone: a model that normalises by speaker takes its statistics from that one recording.
     """
 
     def __init__(
         self,
         exp_dir: str | Path,
-        graph_dir: str | Path,
+        graph_dir: str | Path | None = None,
         *,
         lm_weight: float | None = None,
         word_ins_penalty: float | None = None,
-        beam: float = 15.0,
+        beam: float | None = None,
         resample: bool = False,
         use_gpu: UseGpu = "optional",
     ) -> None:
-        """`exp_dir` is a folder of chain-train, Kaldi or Vosk. `resample` accepts audio at any rate."""
-        if not ((lm_weight is None or lm_weight > 0) and beam > 0):
-            raise OptionError(f"lm_weight and beam must be above 0, not {lm_weight} and {beam}")
-        model = Model(Path(exp_dir), ModelOptions(use_gpu=use_gpu), ("features",))
-        self._graph = GraphDir.read(Path(graph_dir), model.experiment)
-        self._mfcc, self._front_end, self._outputs = model.mfcc, model.front_end, model.outputs
-        self._weights, self._search = (
-            WeightOptions(lm_weight, word_ins_penalty).resolve(model.experiment.weights),
-            SearchOptions(beam),
-        )
-        self._resample = resample
+        """`exp_dir` is a folder of chain-train, Kaldi or Vosk. What is None is the model's own.
+
+        `resample` accepts audio of a lower rate than the model's.
+        """
+        given = {"lm-weight": lm_weight, "word-ins-penalty": word_ins_penalty, "beam": beam}
+        values = {name: format_value(value) for name, value in given.items() if value is not None}
+        weights, search = with_options(WeightOptions(), values), with_options(SearchOptions(), values)
+        opts = ModelOptions(use_gpu=use_gpu, frames_per_chunk=_FRAMES_PER_CHUNK)
+        model = Model(Path(exp_dir), opts, ("features",) if graph_dir else ("features", "graph"))
+        experiment = model.experiment
+        try:
+            search = with_options(search, (experiment.vosk_settings or {}) | values)
+        except OptionError as error:
+            raise OptionError(f"{experiment.directory}/conf/model.conf: {error}") from None
+        graph = GraphDir.read(Path(graph_dir or experiment.path("graph")), experiment)
+        for path in graph.second_passes.values():
+            logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
+        silence = frozenset(graph.silence_phones(experiment))
+        self._decoder = Decoder(model, graph, search, weights.resolve(experiment.weights), silence)
+        self._mfcc, self._resample = model.mfcc, resample
+        _ = model.outputs, graph.word_boundary  # now, so that faults show early and threads share them
 
     @property
     def sample_rate(self) -> int:
         return round(self._mfcc.sample_frequency)
 
     def recognize(self, audio: str | Path | np.ndarray, *, sample_rate: int | None = None) -> list[str]:
-        """The words of a file, or of samples (samples,) that are int16 or floats from -1 to 1.
+        """The words of `transcribe`, as plain strings."""
+        return [word.text for word in self.transcribe(audio, sample_rate=sample_rate)]
+
+    def transcribe(self, audio: str | Path | np.ndarray, *, sample_rate: int | None = None) -> list[Word]:
+        """The timed words of a file, or of samples (samples,) that are int16 or floats from -1 to 1.
 
         `sample_rate` is that of the samples, and by default the model's.
         """
         if isinstance(audio, np.ndarray):
-            name, sound = "the samples", Audio.from_samples(audio, sample_rate or self.sample_rate)
+            sound = Audio.from_samples(audio, sample_rate or self.sample_rate)
+            utterances = self._utterances(lambda: iter([sound]), "the samples", can_repeat=True)
         else:
-            name, sound = str(audio), read_audio(Path(audio))
-        if not (self._resample or self._mfcc.accepts(sound.rate)):
-            raise DataError(
-                f"{name}: {sound.rate} Hz, but the model takes {self.sample_rate}; pass resample=True"
+            utterances = self.utterances(Path(audio))
+        return [word for words in utterances for word in words]
+
+    def stream(self, sample_rate: int | None = None) -> Stream:
+        """A stream for audio that comes in pieces. It gives the words that `transcribe` gives the whole."""
+        rate = sample_rate or self.sample_rate
+        self._check_rate(Audio.from_samples(np.zeros(0), rate).rate, "the stream")
+        return Stream(self._decoder, rate)
+
+    def utterances(self, source: Path | None) -> Iterator[list[Word]]:
+        """The words between each two pauses of a file, or of standard input, as they become final."""
+        name = source or "-"
+        return self._utterances(lambda: audio_blocks(name), describe(name), bool(source and source.is_file()))
+
+    def _utterances(
+        self, read: Callable[[], Iterator[Audio]], name: str, can_repeat: bool
+    ) -> Iterator[list[Word]]:
+        blocks, stats, peak = read(), None, 0.0
+        first = next(blocks)
+        self._check_rate(first.rate, name)
+        if can_repeat and self._decoder.model.front_end.cmvn.mode in ("speaker", "utterance"):
+            resampler = Resampler(first.rate, self._mfcc.sample_frequency)
+            stats = recording_stats((resampler.accept(block.samples) for block in read()), self._mfcc)
+        stream = Stream(self._decoder, first.rate, stats)
+        for block in itertools.chain([first], blocks):
+            peak = max(peak, np.abs(block.samples).max(initial=0))
+            yield from stream.utterances(block.samples)
+        yield from stream.utterances(np.zeros(0, np.float32), last=True)
+        if block.is_cut_off:
+            logger.warning(
+                "%s: is cut off or damaged at %.1f s; words are missing", name, block.intact_seconds
             )
-        utterance = Utterance(key="audio", speaker="audio")
-        features = features_from_audio(utterance, sound, self._mfcc, seed=0)
-        ((_, scores),) = self._outputs.compute([network_input(utterance, features, self._front_end)])
-        lattice = self._graph.graph.search(scores, self._search)
-        return [] if lattice is None else list(self._graph.best_words(lattice, self._weights))
+        if 0 < peak <= 1:
+            logger.warning("%s: too faint to recognise; float samples should reach from -1 to 1", name)
+
+    def _check_rate(self, rate: int, name: str) -> None:
+        if not (self._resample or self._mfcc.accepts(rate)):
+            raise DataError(
+                f"{name}: {rate} Hz lacks a band that this {self.sample_rate} Hz model listens to; to accept "
+                "more errors, pass --resample (in Python, resample=True)"
+            )
