@@ -30,6 +30,7 @@ _OTHER_FORMS = {
     rb"Trie Language Model|.{4}Darpa Trigram LM": (
         "CMU Sphinx's binary form; make an ARPA file of it with sphinx_lm_convert -ofmt arpa"
     ),
+    rb"\0B<ConstArpaLm>": "Kaldi's form for rescoring; give the ARPA file that it was made from",
     rb"SRILM_BINARY_NGRAM": "SRILM's binary form; make an ARPA file of it with ngram -write-lm",
     rb"Q?blmt|\s*[iq]ARPA\s": "one of IRSTLM's own forms; make an ARPA file of it with compile-lm --text=yes",
 }

@@ -22,6 +22,7 @@ from cudamatrix.jit import jit
 BOS, EOS, UNKNOWN = "<s>", "</s>", "<unk>"
 UNKNOWN_SPELLINGS = (UNKNOWN, "<UNK>", "[unk]", "[UNK]", "<Unk>", "<oov>", "<OOV>", "<SPOKEN_NOISE>")
 MAX_ORDER = 32
+TINY = 1e-7  # a share of probability that sums of float32 cannot tell from none
 NEVER = 99 * np.log(10)  # the cost that stands for a probability of zero, which ARPA files write as -99
 
 
@@ -84,6 +85,7 @@ class NgramModel:
 
     words: Sequence[str]
     trie: Trie
+    named_unknown: str | None = None  # for an unknown word that may not have a usual spelling
 
     @classmethod
     def from_nodes(
@@ -142,9 +144,14 @@ class NgramModel:
         return self.index[EOS]
 
     @cached_property
+    def unknown_word(self) -> str | None:
+        """The word that stands for all others, however it is spelled."""
+        return next((word for word in (self.named_unknown, *UNKNOWN_SPELLINGS) if word in self.index), None)
+
+    @property
     def unknown(self) -> int:
-        """The word that stands for all others, however it is spelled; -1 if there is none."""
-        return next((self.index[word] for word in UNKNOWN_SPELLINGS if word in self.index), -1)
+        """Its id; -1 if there is none."""
+        return self.index[self.unknown_word] if self.unknown_word else -1
 
     @property
     def start(self) -> int:
@@ -193,7 +200,18 @@ class NgramModel:
         """Only the n-grams of `words`, which are some of the model's, numbered anew. No cost changes."""
         ids = np.full(len(self.words), -1, np.int32)
         ids[[self.index[word] for word in words]] = np.arange(len(words))
-        return self.from_ngrams(words, (part._replace(words=ids[part.words]) for part in self.ngrams()))
+        parts = (part._replace(words=ids[part.words]) for part in self.ngrams())
+        return NgramModel(words, self.from_ngrams(words, parts).trie, self.named_unknown)
+
+    def with_unknown(self, word: str | None) -> "NgramModel":
+        """With `word` as the unknown word. If the model lacks it, its own unknown word is so spelled."""
+        if word is None or word in self.index:
+            return NgramModel(self.words, self.trie, word)
+        return NgramModel([word if own == self.unknown_word else own for own in self.words], self.trie, word)
+
+    def set_backoffs(self) -> None:
+        """Give each history, in place, the back-off weight with which it sums to 1."""
+        _set_backoffs(self.trie)
 
 
 @jit()
@@ -210,6 +228,16 @@ def _link(trie: Trie, parent: np.ndarray) -> None:
             history = suffix[history]
             found = child(trie, history, trie.word[node])
         suffix[node] = found
+
+
+@jit()
+def _set_backoffs(trie: Trie) -> None:
+    for history in range(1, len(trie.word)):
+        left = left_below = 1.0
+        for node in range(trie.children[history], trie.children[history + 1]):
+            left -= np.exp(-np.float64(trie.cost[node]))
+            left_below -= np.exp(-advance(trie, trie.suffix[history], trie.word[node])[0])
+        trie.backoff[history] = np.log(max(left_below, TINY) / max(left, TINY))
 
 
 @jit()

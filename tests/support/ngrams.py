@@ -1,10 +1,12 @@
 """Random back-off models as dicts, and the plain rule that scores with them."""
 
+import io
 import math
 
 import numpy as np
 
 from chain.io.text import SymbolTable
+from chain.lm.arpa import parse_arpa
 
 WORDS = ["a", "b", "ç", "d", "<unk>"]
 SYMBOLS = SymbolTable(["<eps>", *sorted(WORDS), "#0", "<s>", "</s>"])
@@ -31,6 +33,11 @@ def arpa_text(ngrams, order):
             probability, backoff = ngrams[ngram]
             lines.append(f"{probability}\t{' '.join(ngram)}" + (f"\t{backoff}" if backoff else ""))
     return "\n".join([*lines, "", "\\end\\", ""])
+
+
+def model_of(ngrams):
+    text = arpa_text(ngrams, max(map(len, ngrams)) + 1)
+    return parse_arpa(io.BufferedReader(io.BytesIO(text.encode())), "model")
 
 
 def log10_probability(ngrams, history, word):

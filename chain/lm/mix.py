@@ -1,0 +1,100 @@
+"""Mixing n-gram models into one, and adding words to one.
+
+The mixture lists the n-grams of all its parts, each with p(w | h) = sum over i of weight_i p_i(w | h), where a
+part gives nothing to a word that it lacks. Its back-off weights then make each history sum to 1.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from chain.errors import DataError
+from chain.lm.ngram import EOS, NEVER, NgramModel, Ngrams, Trie, advance
+from cudamatrix.jit import jit
+
+_MAX_ITERATIONS, _CONVERGED = 200, 1e-5
+
+
+def mix(models: Sequence[NgramModel], weights: Sequence[float] | np.ndarray) -> NgramModel:
+    """The first model's words keep their ids, and its unknown word its spelling."""
+    models = _with_one_unknown(models)
+    mixed = _union(models)
+    probabilities, parents = np.zeros(mixed.num_ngrams + 1), mixed.parents()
+    for model, weight in zip(models, np.divide(weights, np.sum(weights)), strict=True):
+        _accumulate(mixed.trie, parents, model.trie, _own_ids(model, mixed.words), weight, probabilities)
+    mixed.trie.cost[1:] = -np.log(np.maximum(probabilities[1:], np.exp(-NEVER)))
+    mixed.trie.cost[mixed.start] = NEVER
+    mixed.set_backoffs()
+    return mixed
+
+
+def fit_weights(models: Sequence[NgramModel], sentences: Iterable[Sequence[str]]) -> np.ndarray:
+    """The weights under which `sentences` are likeliest, by EM. Words that no model has are left out.
+
+    Each model is credited with one word more than it earns, so that none of them loses its words.
+    """
+    text = [word for sentence in sentences for word in (*sentence, EOS)]
+    probabilities = np.exp([-model.costs(_own_ids(model, text)) for model in models])
+    probabilities = probabilities[:, probabilities.any(0)]
+    weights = np.full(len(models), 1 / len(models))
+    for _ in range(_MAX_ITERATIONS):
+        shares = 1 + weights * (probabilities / (weights @ probabilities)).sum(1)
+        previous, weights = weights, shares / shares.sum()
+        if np.abs(weights - previous).max() < _CONVERGED:
+            break
+    return weights
+
+
+def add_words(model: NgramModel, probabilities: Mapping[str, float]) -> NgramModel:
+    """Give words these unigram probabilities, at the expense of the other unigrams.
+
+    New words get the next ids. A word that the model has already is only ever made likelier.
+    """
+    words = [*model.words, *(word for word in probabilities if word not in model.index)]
+    unigrams, *longer = model.ngrams()
+    old = np.append(np.exp(-unigrams.cost.astype(float)), np.zeros(len(words) - len(model.words)))
+    wanted = np.array([probabilities.get(word, 0) for word in words])
+    raised = wanted > old
+    if wanted[raised].sum() >= 1 or min(probabilities.values(), default=1) <= 0:
+        raise DataError("the probabilities of added words must be above 0, and sum to less than 1")
+    new = np.where(raised, wanted, old * (1 - wanted[raised].sum()) / (1 - old[raised].sum()))
+    cost = -np.log(np.maximum(new, np.exp(-NEVER)))
+    unigrams = Ngrams(np.arange(len(words), dtype=np.int32)[:, None], cost, np.zeros(len(words)))
+    result = NgramModel.from_ngrams(words, [unigrams, *longer]).with_unknown(model.unknown_word)
+    result.set_backoffs()
+    return result
+
+
+def _with_one_unknown(models: Sequence[NgramModel]) -> list[NgramModel]:
+    spelling = next((model.unknown_word for model in models if model.unknown_word), None)
+    return [model.with_unknown(spelling) for model in models]
+
+
+def _own_ids(model: NgramModel, words: Sequence[str]) -> np.ndarray:
+    return np.array([model.index.get(word, -1) for word in words], np.int32)
+
+
+def _union(models: Sequence[NgramModel]) -> NgramModel:
+    words = list(dict.fromkeys(word for model in models for word in model.words))
+    index = {word: id for id, word in enumerate(words)}
+    ids = [np.array([index[word] for word in model.words], np.int32) for model in models]
+
+    def joined(parts: Sequence[Ngrams | None]) -> Ngrams:
+        rows = np.concatenate([new[part.words] for new, part in zip(ids, parts, strict=True) if part])
+        return Ngrams(rows, *np.zeros((2, len(rows)), np.float32))
+
+    union = NgramModel.from_ngrams(words, map(joined, zip_longest(*(model.ngrams() for model in models))))
+    return union.with_unknown(next((model.unknown_word for model in models if model.unknown_word), None))
+
+
+@jit()
+def _accumulate(
+    mixed: Trie, parents: np.ndarray, part: Trie, ids: np.ndarray, weight: float, probabilities: np.ndarray
+) -> None:
+    states = np.zeros(len(parents), np.int32)  # the part's state after each n-gram of the mixture
+    for node in range(1, len(parents)):
+        word = ids[mixed.word[node]]
+        if word >= 0:
+            cost, states[node] = advance(part, states[parents[node]], word)
+            probabilities[node] += weight * np.exp(-cost)

@@ -1,0 +1,112 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chain.lm.estimate import estimate
+from chain.lm.mix import add_words, fit_weights, mix
+from chain.lm.prune import prune
+from support.ngrams import listed, log10_probability, random_sentences
+
+
+def zipf_text(seed, count=400, size=300):
+    """Sentences in which a word is often the double of the one before."""
+    rng, sentences = np.random.default_rng(seed), []
+    for _ in range(count):
+        numbers = rng.zipf(1.4, rng.integers(1, 9)) % size
+        for i in np.flatnonzero(rng.random(len(numbers) - 1) < 0.5):
+            numbers[i + 1] = 2 * numbers[i] % size
+        sentences.append([f"w{number}" for number in numbers])
+    return sentences
+
+
+def kneser_ney(sentences, order, words):
+    """N-gram -> probability, by the formulas alone."""
+    padded = [("<s>", *sentence, "</s>") for sentence in sentences]
+    raw = Counter(s[i : i + n] for s in padded for n in range(1, order + 1) for i in range(len(s) - n + 1))
+    before, p = Counter(ngram[1:] for ngram in raw), {(): 1 / (len(words) - 1)}
+    for n in range(1, order + 1):
+        a = {g: c if n == order or g[0] == "<s>" else before[g] for g, c in raw.items() if len(g) == n}
+        if n == 1:
+            a = {(word,): a.get((word,), 0) for word in words if word != "<s>"}
+        t, total, freed = Counter(a.values()), Counter(), Counter()
+        d = [0, *(k - (k + 1) * t[1] / (t[1] + 2 * t[2]) * t[k + 1] / t[k] for k in (1, 2, 3))]
+        assert min(d[1:]) > 0, "the text is too small to give discounts"
+        for g, c in a.items():
+            total[g[:-1]] += c
+            freed[g[:-1]] += d[min(c, 3)]
+        p |= {g: (c - d[min(c, 3)] + freed[g[:-1]] * p[g[1:]]) / total[g[:-1]] for g, c in a.items()}
+    return {ngram: value for ngram, value in p.items() if ngram}
+
+
+def assert_histories_sum_to_one(model):
+    ngrams = listed(model)
+    for history in [(), *[ngram for ngram in ngrams if ngram[-1] != "</s>"][:: len(ngrams) // 40 + 1]]:
+        total = sum(10 ** log10_probability(ngrams, history, word) for word in model.words)
+        assert total == pytest.approx(1, abs=1e-5)
+
+
+def perplexity(model, sentences):
+    ids = model.ids(word for sentence in sentences for word in [*sentence, "</s>"])
+    return math.exp(model.costs(ids)[ids != model.unknown].mean())
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_probabilities_follow_the_formulas(order):
+    model = estimate(zipf_text(0, 1500), order)
+    found = {ngram: 10**log10 for ngram, (log10, _) in listed(model).items() if ngram != ("<s>",)}
+    assert found == pytest.approx(kneser_ney(zipf_text(0, 1500), order, model.words), rel=1e-5)
+
+
+@given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 30), st.integers(1, 60))
+def test_every_history_sums_to_one_however_small_the_text(seed, order, count, size):
+    model = estimate(random_sentences(seed, count), order)
+    other = estimate(zipf_text(seed, count, 9), 2, vocabulary=["w1", "w2", "a", "[unk]"])
+    mixed = mix([model, other], [0.7, 0.3])
+    assert "[unk]" not in mixed.words
+    for result in (model, other, mixed, prune(mixed, size), add_words(model, {"new": 0.01, "a": 0.3})):
+        assert_histories_sum_to_one(result)
+    assert prune(mixed, size).num_ngrams <= max(size, len(mixed.words))
+
+
+def test_a_mixture_lists_the_weighted_sums():
+    parts = [estimate(zipf_text(0, 50, 20), 3), estimate(zipf_text(1, 50, 30), 2)]
+    tables = [listed(part) for part in parts]
+    mixed = listed(mix(parts, [0.25, 0.75]))
+    assert mixed.keys() == tables[0].keys() | tables[1].keys()
+    for ngram, (log10, _) in mixed.items():
+        p = [10 ** log10_probability(t, ngram[:-1], ngram[-1]) if ngram[-1:] in t else 0 for t in tables]
+        assert 10**log10 == pytest.approx(0.25 * p[0] + 0.75 * p[1], rel=1e-5)
+
+
+def test_weights_are_the_shares_of_the_sources_in_the_text():
+    def text(word, count):
+        return [[word] * 50] * count
+
+    weights = fit_weights(
+        [estimate(text(word, 9), 1) for word in "ab"], text("a", 30) + text("b", 10) + [["c"]]
+    )
+    assert weights == pytest.approx([0.75, 0.25], abs=0.01)
+
+
+def test_added_words_get_their_probability_and_longer_ngrams_keep_theirs():
+    model = estimate(zipf_text(0, 50, 20))
+    before, after = listed(model), listed(add_words(model, {"new": 0.01, "w1": 1e-6}))
+    assert after["new",][0] == pytest.approx(-2)
+    assert after["w1",][0] == pytest.approx(before["w1",][0] + math.log10(0.99))
+    assert all(after[ngram][0] == before[ngram][0] for ngram in before if len(ngram) > 1)
+
+
+def test_pruning_keeps_what_predicts():
+    model, held_out = estimate(zipf_text(0, 3000)), zipf_text(1)
+    size = model.num_ngrams // 10
+    pruned, unigrams = prune(model, size), prune(model, 1)
+    assert 0.97 * size <= pruned.num_ngrams <= size
+    assert (
+        perplexity(pruned, held_out)
+        < 1.1 * perplexity(model, held_out)
+        < 0.5 * perplexity(unigrams, held_out)
+    )
