@@ -1,14 +1,14 @@
 """Kaldi's ConstArpaLm, the `G.carpa` with which Kaldi and Vosk rescore lattices.
 
-Its words are the ids of a `words.txt`, and its values natural logs. After the ids of <s>, </s> and the unknown
-word, and the order, comes a block of int32. Each unigram has a record there, as has each other n-gram with
-children or a back-off weight, in depth-first sequence:
+Its words are the ids of a `words.txt`, and its values natural logs. After the ids of <s>, </s> and the
+unknown word, and the order, comes a block of int32. Each unigram has a record there, as has each other n-gram
+with children or a back-off weight, in depth-first sequence:
 
     log-probability, log back-off weight, number of children, then (word, link) for each child
 
-An even link is the float32 log-probability of a child with no record. An odd link 2 d + 1 says that its record
-starts d places after this one, and -(2 i + 1) that the overflow table's entry i has its place. That table and
-the one of unigrams, by word, hold int64 places counted from 1, with 0 for none.
+An even link is the float32 log-probability of a child with no record. An odd link 2 d + 1 says that its
+record starts d places after this one, and -(2 i + 1) that the overflow table's entry i has its place. That
+table and the one of unigrams, by word, hold int64 places counted from 1, with 0 for none.
 """
 
 import struct

@@ -1,8 +1,8 @@
 """Interpolated modified Kneser-Ney smoothing (Chen and Goodman, 1998), with the choices of KenLM's lmplz.
 
 The count a(h w) of an n-gram is how often it occurs if it is of the highest order or starts with <s>.
-Otherwise it is the number of different words that it follows. With t_k n-grams of an order having the count k,
-that order's discounts for the counts 1, 2 and 3 or more are
+Otherwise it is the number of different words that it follows. With t_k n-grams of an order having the count
+k, that order's discounts for the counts 1, 2 and 3 or more are
 
     D_k = k - (k + 1) Y t_(k+1) / t_k        Y = t_1 / (t_1 + 2 t_2)
 
@@ -17,7 +17,7 @@ between 0 and k gets 1/2, 1 and 3/2.
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 import numpy as np
@@ -30,16 +30,20 @@ MAX_TOKENS = 2**31 - 1
 
 
 def estimate(
-    sentences: Iterable[Sequence[str]], order: int = 3, vocabulary: Iterable[str] | None = None
+    sentences: Iterable[Sequence[str]],
+    order: int = 3,
+    vocabulary: Iterable[str] | None = None,
+    *,
+    is_word: Callable[[str], bool] = bool,
 ) -> NgramModel:
-    """The model's words are `vocabulary`, and others count as the unknown word; or else all that occur."""
+    """The words are `vocabulary`, or else those in the text that pass `is_word`. Others count as unknown."""
     ids: dict[str, int] = defaultdict(count(2).__next__, {BOS: 0, EOS: 1})
     tokens = array("i")
     for sentence in sentences:
         tokens.append(0)
         tokens.extend(map(ids.__getitem__, sentence))
         tokens.append(1)
-    known = {BOS, EOS, *(ids if vocabulary is None else vocabulary)}
+    known = {BOS, EOS, *(filter(is_word, ids) if vocabulary is None else vocabulary)}
     unknown = next((word for word in UNKNOWN_SPELLINGS if word in known), UNKNOWN)
     words = sorted(known | {unknown})
     index = {word: id for id, word in enumerate(words)}

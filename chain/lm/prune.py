@@ -1,7 +1,7 @@
 """Pruning an n-gram model to a size, by relative entropy (Stolcke, 1998).
 
-Dropping `h w` gives w the probability b'(h) p(w | h'), and changes b(h) to b'(h) for all the words that back off,
-whose share is L(h). The model then differs from the old one by
+Dropping `h w` gives w the probability b'(h) p(w | h'), and changes b(h) to b'(h) for all the words that back
+off, whose share is L(h). The model then differs from the old one by
 
     F(h) [ p(w | h) log( p(w | h) / (b'(h) p(w | h')) ) + L(h) log( b(h) / b'(h) ) ]
 

@@ -89,7 +89,7 @@ class Normalizer:
         capitals, small = (sum(map(test, self.vocabulary)) for test in (str.isupper, str.islower))
         self._in_capitals = capitals > small
         self._spellings = {
-            self._fold(word): word for word in sorted(self.vocabulary, reverse=self._in_capitals)
+            self.fold(word): word for word in sorted(self.vocabulary, reverse=self._in_capitals)
         }  # of two that differ in case, the one in the usual case comes last
         self._remembered: dict[str, list[str]] = {}
 
@@ -137,23 +137,24 @@ class Normalizer:
     def _chunk_words(self, chunk: str) -> list[str]:
         """The words of what stands between two spaces."""
         words, is_plain = [], True
-        for piece in [chunk] if chunk in self.vocabulary else self._pieces(self._fold(chunk)):
+        for piece in [chunk] if chunk in self.vocabulary else self._pieces(self.fold(chunk)):
             if piece in self.vocabulary and piece == chunk:
                 words.append(piece)
             elif spoken := self._spoken(piece):
                 self.spelled[piece, spoken] += 1
-                words += map(self._respelled, self._pieces(self._fold(spoken)))
+                words += map(self._respelled, self._pieces(self.fold(spoken)))
                 is_plain = False
             else:
                 words.append(self._respelled(piece))
-                if piece not in self._spellings and not is_said(piece):
+                if piece not in self._spellings and piece != "<unk>" and not is_said(piece):
                     self.unsaid[piece] += 1
                     is_plain = False
         if is_plain and len(chunk) <= _MAX_WORD_CHARACTERS and len(self._remembered) < _MAX_REMEMBERED:
             self._remembered[chunk] = words
         return words
 
-    def _fold(self, text: str) -> str:
+    def fold(self, text: str) -> str:
+        """In lower case and NFC, with one form of each mark that is typed in several."""
         if not text.isascii() or "`" in text:
             text = _TYPOGRAPHY.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
             text = unicodedata.normalize("NFC", _UNSEEN.sub("", text))

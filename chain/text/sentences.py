@@ -11,7 +11,7 @@ from pathlib import Path
 import regex
 
 from chain.errors import DataError
-from chain.io.text import read_keyed, read_lines
+from chain.io.text import read_keyed, read_lines, split_fields
 from chain.text.normalize import Normalizer
 
 _STRETCH_LINES, _NARROWEST_WRAP = 2000, 40
@@ -26,11 +26,25 @@ _BOUNDARY = regex.compile(
 
 def read_sentences(source: Path, normalizer: Normalizer) -> Iterator[list[str]]:
     """The words of each sentence that has any. At the end, what could not be said is logged."""
-    if source.is_dir() and not (source / "text").is_file():
-        raise DataError(f"{source}: has no file named text; give a data folder or a text file")
-    texts = read_keyed(source / "text").values() if source.is_dir() else _split(source)
-    yield from filter(None, map(normalizer.words, texts))
+    texts = _transcripts(source) if source.is_dir() else _split(source)
+    sentences = filter(None, map(normalizer.words, texts))
+    if not (first := next(sentences, None)):
+        raise DataError(f"{source}: holds no words")
+    yield first
+    yield from sentences
     normalizer.report(source)
+
+
+def transcript_words(sources: Iterable[Path]) -> list[str]:
+    """The words of the data folders among `sources`, as they are written. Training will look for those."""
+    texts = (text for source in sources if source.is_dir() for text in _transcripts(source))
+    return list(dict.fromkeys(word for text in texts for word in split_fields(text)))
+
+
+def _transcripts(folder: Path) -> Iterable[str]:
+    if not (folder / "text").is_file():
+        raise DataError(f"{folder}: has no file named text; give a data folder or a text file")
+    return read_keyed(folder / "text").values()
 
 
 def _split(path: Path) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Pronunciations from spelling."""
