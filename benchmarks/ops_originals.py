@@ -33,7 +33,7 @@ class Originals:
         self._modules = {name: gpu.xp.RawModule(path=str(folder / f"{name}.ptx")) for name in names}
 
     def kernel(self, module: str, name: str) -> Kernel:
-        return Kernel(self._modules[module].get_function(name))
+        return Kernel(lambda: self._modules[module], name)
 
     def pooling(self, inputs: tuple[int, ...], outputs: tuple[int, ...], **settings: Any) -> Pooling:
         return Pooling(self, inputs, outputs, **settings)

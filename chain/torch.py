@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -31,13 +31,14 @@ from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
 from chain.supervision.compiler import SupervisionCompiler
 from chain.supervision.supervision import Supervision
+from cudamatrix.device import Array
 from cudamatrix.errors import DeviceError, ShapeError
-from cudamatrix.tape import Tape
 
 __all__ = ["ChainDataset", "ChainLoss"]
 
 _NO_PATH = Fst.from_arcs([], [], [], [], [], [])
-_MAX_TAPES = 3 * 1024  # a shape of minibatch takes three
+_TORCH_TYPES: dict[Any, Any] = {np.int32: torch.int32, np.float32: torch.float32, np.float64: torch.float64}
+_NUMPY_TYPES = {theirs: np.dtype(ours) for ours, theirs in _TORCH_TYPES.items()}
 
 
 class _Batch(NamedTuple):
@@ -215,8 +216,9 @@ class _Function(torch.autograd.Function):
             raise OptionError("ChainLoss has no second derivative; call backward without create_graph")
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
-        (runner, head, derivs), ctx.pending = ctx.pending, None
-        runner.run((Loss.backward, ctx.loss), gradient, head, *derivs)
+        (lender, head, derivs), ctx.pending = ctx.pending, None
+        with lender.running():
+            ctx.loss.backward(*map(lender.array, (gradient, head, *derivs)))
         return *derivs, None, None, None
 
 
@@ -224,17 +226,17 @@ def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     loss, supervision = ctx.loss, ctx.supervision
-    runner = _Cpu() if output.is_cpu else _Cuda(output.device, loss.graph)
+    lender = _Cpu() if output.is_cpu else _Cuda(output.device)
     derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
-    head = runner.send(loss.head(supervision, runner.outgoing))
-    runner.run((Loss.start, loss), head, output, *derivs)
-
-    batch = NumeratorBatch.from_supervision(supervision, empty=runner.outgoing)
-    loss.graph.check(batch)
-    value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
-    tensors = runner.send(batch.data), xent_output, value, totals, head, output, *derivs
-    runner.run((Loss.finish, loss, batch.capacity), *tensors)
-    ctx.pending = runner, head, derivs
+    head = lender.send(loss.head(supervision, lender.outgoing))
+    with lender.running():
+        objective = loss.start(lender.allocate, *map(lender.array, (head, output, *derivs)))
+        batch = NumeratorBatch.from_supervision(supervision, empty=lender.outgoing)
+        loss.graph.check(batch)
+        value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
+        tensors = lender.send(batch.data), xent_output, value, totals
+        loss.finish(objective, batch.capacity, lender.allocate, *map(lender.array, tensors))
+    ctx.pending = lender, head, derivs
     return value, totals
 
 
@@ -246,63 +248,61 @@ def _dense(tensor: torch.Tensor, shape: BatchShape) -> torch.Tensor:
 
 
 class _Cpu:
-    """Runs a loss's steps. A step is a function and its first arguments; the tensors are dense."""
+    """Lends dense tensors to the objective, as flat arrays. Its work is done inside `running`."""
+
+    def running(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def allocate(self, shape: Any, dtype: type) -> Array:
+        return np.empty(shape, dtype)
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
+        """A host array to fill and `send`."""
         return np.empty(size, dtype)
 
-    def send(self, array: np.ndarray) -> torch.Tensor:
+    def send(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
-        arrays = (None if t is None else t.detach().as_strided([t.numel()], [1]).numpy() for t in tensors)
-        step[0](*step[1:], np.empty, *arrays)
+    def array(self, tensor: torch.Tensor | None) -> Array:
+        return None if tensor is None else tensor.detach().as_strided([tensor.numel()], [1]).numpy()
 
 
-class _Cuda:
-    """The same on torch's current stream and in its memory. A step is recorded when it is first met."""
+class _Cuda(_Cpu):
+    """The same on torch's current stream and in its memory."""
 
-    def __init__(self, device: torch.device, graph: DenominatorGraph) -> None:
+    def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
             raise DeviceError(
                 f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
             )
-        self._device, self._tapes = device, graph.layout(_tapes, device)
-        self._stream = torch._C._cuda_getCurrentRawStream(device.index)  # a `Stream` is slow to make
-
-    def outgoing(self, size: int, dtype: type) -> np.ndarray:
-        """A host array to fill and `send`. Its base is a pinned tensor, which torch keeps for the copy."""
-        return torch.empty(size, dtype=getattr(torch, dtype.__name__), device="cpu", pin_memory=True).numpy()
-
-    def send(self, array: Any) -> torch.Tensor:
-        return array.base.to(self._device, non_blocking=True)
-
-    def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        key = *step, *map(bool, addresses)
-        tape = self._tapes.get(key) or self._record(key, partial(step[0], *step[1:]), tensors)
-        if tape.scratch_bytes:
-            scratch = torch.empty(tape.scratch_bytes, dtype=torch.uint8, device=self._device)
-            tape(self._stream, scratch.data_ptr(), *addresses)
-        else:
-            tape(self._stream, 0, *addresses)
-
-    def _record(
-        self, key: Hashable, step: Callable[..., None], tensors: Sequence[torch.Tensor | None]
-    ) -> Tape:
         try:
             from cudamatrix.gpu import open_gpu
         except ImportError:
             raise DeviceError(
                 "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
             ) from None
-        forms = [None if t is None else (t.numel(), str(t.dtype).removeprefix("torch.")) for t in tensors]
-        tape = self._tapes[key] = Tape(open_gpu(self._device.index), step, forms)
-        if len(self._tapes) > _MAX_TAPES:
-            self._tapes.popitem(last=False)
-        return tape
+        self._device, self._gpu = device, open_gpu(device.index)
+        self._stream = torch.cuda.current_stream(device.index).cuda_stream
+        self._scratch: list[torch.Tensor] = []
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._gpu.on_stream(self._stream):
+            yield
+        self._scratch.clear()  # torch gives this memory only to later work on the same stream
 
-def _tapes(*_: object) -> OrderedDict[Hashable, Tape]:
-    """They point into a graph's layouts, so it keeps them with those."""
-    return OrderedDict()
+    def allocate(self, shape: Any, dtype: type) -> Array:
+        self._scratch.append(tensor := torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self._device))
+        return self.array(tensor)
+
+    def outgoing(self, size: int, dtype: type) -> np.ndarray:
+        """Its base is a pinned tensor, which torch keeps for the copy."""
+        return torch.empty(size, dtype=_TORCH_TYPES[dtype], device="cpu", pin_memory=True).numpy()
+
+    def send(self, array: Any) -> torch.Tensor:
+        return array.base.to(self._device, non_blocking=True)
+
+    def array(self, tensor: torch.Tensor | None) -> Array:
+        if tensor is None:
+            return None
+        return self._gpu.borrow(tensor.data_ptr(), tensor.numel(), _NUMPY_TYPES[tensor.dtype])

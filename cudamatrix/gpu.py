@@ -9,6 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from cudamatrix.cache import cache_folder
 from cudamatrix.device import Array, Device, Event, Shape, describe
 from cudamatrix.errors import ShapeError
-from cudamatrix.kernel import KERNELS, RECORDING, ceil_div, load_kernel
+from cudamatrix.kernel import KERNELS, ceil_div, load_kernel
 
 
 def _import_cupy() -> Any:
@@ -88,10 +89,8 @@ class Gpu(Device):
 
     def fill_zero(self, array: Array) -> None:
         if array.flags.c_contiguous:
-            if RECORDING.get() is None:
-                array.data.memset_async(0, array.nbytes)
-                return
-            array = array.reshape(1, array.size)
+            array.data.memset_async(0, array.nbytes)
+            return
         if array.ndim > 3 or (array.shape[-1] > 1 and array.strides[-1] != array.itemsize):
             raise ShapeError(f"cannot clear {describe(array)} with strides {array.strides}")
         _, rows, cols = (1, *array.shape)[-3:]
@@ -112,6 +111,22 @@ class Gpu(Device):
 
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext() if runtime.getDevice() == self.index else cupy.cuda.Device(self.index)
+
+    @contextmanager
+    def on_stream(self, pointer: int) -> Iterator[None]:
+        """A context whose work goes to another library's stream on this device, from any thread."""
+        previous = runtime.getDevice()
+        runtime.setDevice(self.index)  # even if it is the same: a new thread has no context yet
+        try:
+            with _foreign_stream(self.index, pointer):
+                yield
+        finally:
+            runtime.setDevice(previous)
+
+    def borrow(self, address: int, size: int, dtype: np.dtype) -> Array:
+        """A vector over another library's memory, which the caller keeps alive."""
+        memory = cupy.cuda.UnownedMemory(address, size * dtype.itemsize, None, self.index)
+        return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     @contextmanager
     def side_stream(self, index: int) -> Iterator[None]:
@@ -142,6 +157,13 @@ class Gpu(Device):
             finally:
                 self._entered = entered
             return stream.end_capture().launch
+
+
+@functools.cache
+def _foreign_stream(gpu: int, pointer: int) -> Any:
+    if pointer == 0:
+        return cupy.cuda.Stream.null
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
 
 
 @functools.cache

@@ -7,14 +7,17 @@ cache. NVRTC compiles for the card in hand and flushes subnormal floats to zero.
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable
-from contextvars import ContextVar
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from struct import pack
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+
+from cudamatrix import driver
 
 KERNELS = Path(__file__).parent / "kernels"
 NVRTC_OPTIONS = ("--std=c++17",)
@@ -23,6 +26,7 @@ Define = int | float | str
 Extent = int | tuple[int, ...]
 Struct = np.ndarray  # of one opaque element
 
+_MAX_COMPILERS = 12
 _INCLUDE = re.compile(r'^#include "(.+)".*$', re.MULTILINE)
 _C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16", "int32": "int", "int64": "long long"}
 _CODES = {int: "i", bool: "i", np.int32: "i", np.int64: "i", float: "f", np.uint64: "Q", type(None): "Q"}
@@ -34,33 +38,28 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
 }
 
 
-class Launch(NamedTuple):
-    function: Any
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    shared_bytes: int
-
-
-# While a `cudamatrix.tape.Tape` is recorded, launches go to this list and not to the GPU.
-RECORDING: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
-
-
 class Kernel:
-    """A `__global__` function. Calling it queues a launch on the current stream."""
+    """A `__global__` function. Calling it queues a launch on the current stream, once it is compiled."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, get_module: Callable[[], Any], name: str) -> None:
         import cupy
 
-        self._function = function
+        self._get_module, self._name = get_module, name
         self._current_gpu = cupy.cuda.runtime.getDevice
         self._allowed_shared_bytes: dict[int, int] = {}
 
-    def __call__(self, grid: Extent, block: Extent, *args: Any, shared_bytes: int = 0) -> None:
+    @functools.cached_property
+    def _function(self) -> Any:
+        return self._get_module().get_function(self._name)
+
+    def __call__(
+        self, grid: Extent, block: Extent, *args: Any, shared_bytes: int = 0, early: bool = False
+    ) -> None:
         """Launch, unless the grid is empty.
 
         Python's int and bool are passed as `int`, and float as `float`. NumPy scalars and records are passed
         by value as they are typed, device arrays and `CuMatrix` as pointers, and None as a null pointer.
+        early: the kernel begins with `await_previous_kernel()`, so it may start while that one ends.
         """
         grid = grid if isinstance(grid, tuple) else (grid,)
         block = block if isinstance(block, tuple) else (block,)
@@ -69,10 +68,10 @@ class Kernel:
         if shared_bytes and shared_bytes > self._allowed_shared_bytes.get(gpu := self._current_gpu(), 0):
             self._function.max_dynamic_shared_size_bytes = self._allowed_shared_bytes[gpu] = shared_bytes
         arguments = tuple(map(_argument, args))
-        if (launches := RECORDING.get()) is None:
-            self._function(grid, block, arguments, shared_mem=shared_bytes)
+        if early and driver.can_launch_early(self._current_gpu()):
+            driver.launch_early(self._function.kernel.ptr, grid, block, arguments, shared_bytes)
         else:
-            launches.append(Launch(self._function, grid, block, arguments, shared_bytes))
+            self._function(grid, block, arguments, shared_mem=shared_bytes)
 
 
 def _argument(value: Any) -> Any:
@@ -113,15 +112,29 @@ def _opaque(size: int) -> np.dtype:
 
 @functools.cache
 def load_kernel(path: Path, name: str, **defines: Define) -> Kernel:
-    """The `extern "C"` kernel `name` of a `.cu` file, compiled once for each set of `defines`."""
-    return Kernel(_compile(kernel_source(path, **defines)).get_function(name))
+    """The `extern "C"` kernel `name` of a `.cu` file, compiled once for each set of `defines`.
+
+    That happens in the background, so kernels that are all loaded before the first is called compile at once.
+    """
+    return Kernel(_compile(kernel_source(path, **defines)).result, name)
 
 
 @functools.cache
-def _compile(source: str) -> Any:
+def _compile(source: str) -> Future[Any]:
     import cupy
 
-    return cupy.RawModule(code=source, options=NVRTC_OPTIONS)
+    def on(gpu: int) -> Any:
+        cupy.cuda.runtime.setDevice(gpu)
+        module = cupy.RawModule(code=source, options=NVRTC_OPTIONS)
+        module.compile()
+        return module
+
+    return _compilers().submit(on, cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS), "nvrtc")
 
 
 def kernel_source(path: Path, **defines: Define) -> str:

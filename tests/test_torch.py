@@ -174,8 +174,7 @@ def test_autocast_inputs_are_scored_in_float32(where, dtype):
     assert torch.equal(half.grad, single.grad.to(dtype))
 
 
-def test_one_graph_serves_changing_minibatches_and_losses_that_are_pending_together(where, monkeypatch):
-    monkeypatch.setattr("chain.torch._MAX_TAPES", 4)
+def test_one_graph_serves_changing_minibatches_and_losses_that_are_pending_together(where):
     rng, criterion, pending = np.random.default_rng(1), ChainLoss(copy.deepcopy(GRAPH), OPTS), []
     for lengths in ([7, 3, 6], [2, 7, 7], [5, 4], [9], [7, 7, 1], [5, 5]):
         supervision = random_supervision(rng, lengths, PDFS, weight=float(rng.choice([0.5, 2])))

@@ -19,6 +19,7 @@ from chain.nnet.expression import Expression
 from chain.nnet.ops.activation import Activation, ActivationBackward, ForkedReluBackward
 from chain.nnet.ops.basic import Copies, Copy, Product
 from chain.nnet.ops.combine import Combine
+from chain.nnet.ops.convolution import Convolution, ConvolutionBackward, ConvolutionGradient
 from chain.nnet.ops.linear import PartialProducts, SplicedProduct
 from chain.nnet.ops.maxpool import Maxpool, MaxpoolBackward
 from chain.nnet.ops.preconditioner import MeasureEnergies, Samples, Side
@@ -27,6 +28,8 @@ from chain.nnet.parameters import Layer
 from chain.nnet.plan import OpList, Plan
 
 GRADIENT_STREAM, STATISTICS_STREAM = 0, 1
+
+_Differentiable = Combine | Activation | SplicedProduct | PartialProducts | Convolution | Normalize | Maxpool
 
 
 @dataclass
@@ -59,7 +62,7 @@ class _Compiler:
         self._derivs = Derivs(self.backward, self._n, self._dtype)
         read = [*(view for op in plan.ops for view in op.sources()), *plan.outputs.values()]
         self._readers = Counter(view.buffer for view in read)
-        self._products = {op.target.buffer for op in plan.ops if isinstance(op, SplicedProduct)}
+        self._products = {op.target.buffer for op in plan.ops if isinstance(op, SplicedProduct | Convolution)}
         self._activations: dict[Buffer, Activation | ActivationBackward] = {
             op.target.buffer: op for op in plan.ops if isinstance(op, Activation)
         }
@@ -72,9 +75,7 @@ class _Compiler:
 
     def _reverse(self, op: Op) -> None:
         derivs = self._derivs
-        if not isinstance(op, Combine | Activation | SplicedProduct | PartialProducts | Normalize | Maxpool):
-            return
-        if not op.target.buffer.needs_deriv:
+        if not isinstance(op, _Differentiable) or not op.target.buffer.needs_deriv:
             return
         match op:
             case Combine():
@@ -87,6 +88,8 @@ class _Compiler:
                 self._spliced_product(op)
             case PartialProducts():
                 self._partial_products(op)
+            case Convolution():
+                self._convolution(op)
             case Normalize():
                 deriv, result = derivs.matrix(op.target, op.target.fold), derivs.new(op.source)
                 self._emit(
@@ -120,15 +123,15 @@ class _Compiler:
             self._derivs.send_bypass(op.bypass, deriv)
 
     def _spliced_product(self, op: SplicedProduct) -> None:
-        layer, source, fold = op.layer, op.source, op.source.fold
+        layer, source = op.layer, op.source
         stride, rank = layer.shape.stride, layer.projects * layer.shape.rank_out
-        deriv = self._derivs.matrix(op.target, fold).folded(fold)
+        deriv = self._derivs.matrix(op.target)
         if layer.shape.trainable:
             self._emit(Product(layer.gradient, deriv, source, transpose_a=True, stream=GRADIENT_STREAM))
         result = self._derivs.new(source, rank)
         projection = result.col_range(source.cols, rank)
         if source.buffer.needs_deriv:
-            self._emit(Product(result.folded(fold), deriv, layer.operand))
+            self._emit(Product(result, deriv, layer.operand))
             self._derivs.send(source, result.col_range(0, source.cols))
         elif layer.projects:
             self._emit(Product(projection, deriv, layer.operand[:, stride:], stream=STATISTICS_STREAM))
@@ -136,8 +139,16 @@ class _Compiler:
             inward, outward = self._sides[layer]
             self._sample(inward, [source], [self._project(layer, source)])
             self._sample(outward, [deriv], [projection])
-        elif layer in self._sides:
-            self._sample_gradient(layer)
+
+    def _convolution(self, op: Convolution) -> None:
+        deriv = self._derivs.matrix(op.target)
+        if op.layer.shape.trainable:
+            self._emit(ConvolutionGradient(deriv, op, stream=GRADIENT_STREAM))
+        if op.source.buffer.needs_deriv:
+            self._emit(ConvolutionBackward(result := self._derivs.new(op.source), deriv, op))
+            self._derivs.send(op.source, result)
+        if op.layer in self._sides:
+            self._sample_gradient(op.layer)
 
     def _partial_products(self, op: PartialProducts) -> None:
         layer, source, rows = op.layer, op.source, op.layer.shape.rows

@@ -22,6 +22,11 @@ def padded(size: int, multiple: int = VECTOR) -> int:
     return size + -size % multiple
 
 
+def row_stride(cols: int) -> int:
+    """Wide rows start on a cache line."""
+    return padded(cols, 64 if cols > 512 else VECTOR)
+
+
 @dataclass(eq=False)
 class Buffer:
     rows: int
@@ -37,8 +42,7 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        """Wide rows start on a cache line."""
-        return self.cols if self.dense else padded(self.cols, 64 if self.cols > 512 else VECTOR)
+        return self.cols if self.dense else row_stride(self.cols)
 
 
 @dataclass(frozen=True)

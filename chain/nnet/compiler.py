@@ -16,7 +16,7 @@ import numpy as np
 from chain.errors import DataError
 from chain.nnet.buffers import FLOAT32, Buffer, padded
 from chain.nnet.components.base import BlockComponent, Component
-from chain.nnet.components.convolution import MaxpoolingComponent, TimeHeightConvolutionComponent
+from chain.nnet.components.convolution import MaxpoolingComponent
 from chain.nnet.components.dropout import DropoutComponent, GeneralDropoutComponent
 from chain.nnet.components.linear import LinearMap, TdnnComponent
 from chain.nnet.components.nonlinear import (
@@ -39,6 +39,7 @@ from chain.nnet.fusion import fuse_activations
 from chain.nnet.nodes import ComponentNode, DimRangeNode, InputNode, OutputNode, sources
 from chain.nnet.ops.activation import Activation, Mask
 from chain.nnet.ops.activation_operands import BatchNorm, Rectifier
+from chain.nnet.ops.convolution import Convolution
 from chain.nnet.ops.linear import PartialProducts, SplicedProduct
 from chain.nnet.ops.masks import Drawing, DrawMasks, MaskComponent, Recipe, proportion_of
 from chain.nnet.ops.maxpool import Maxpool
@@ -139,28 +140,23 @@ class _Compiler:
         shifted = [self._times[name] + offset for offset in layer.component.time_offsets]
         if layer.multiplies_first:
             return self._multiply_first(node.input, shifted, layer)
+        if layer.is_convolution:
+            return self._convolve(node.input, shifted, layer)
         inputs = [self._read(node.input, times) for times in shifted]
         filler = inputs[0].like(
             np.arange(layer.shape.stride - layer.shape.linear_cols) < layer.shape.has_bias
         )
-        if isinstance(layer.component, TimeHeightConvolutionComponent):
-            spliced, fold = _patches(layer.component, inputs, filler), layer.component.height_out
-        else:
-            spliced, fold = Expression.append([*inputs, filler]), 1
-        source = self.plan.view(spliced, layer.dtype, fold=fold)
+        spliced = Expression.append([*inputs, filler])
+        source = self.plan.view(spliced, layer.dtype)
         dtype = FLOAT32 if self._only_feeds_outputs(name) else layer.dtype
         target = Buffer(
             source.rows, layer.component.output_dim, dtype, layer.shape.trainable or spliced.needs_deriv
         )
-        self.plan.ops.append(SplicedProduct(target.whole.folded(fold), source.folded(fold), layer))
+        self.plan.ops.append(SplicedProduct(target.whole, source, layer))
         return Expression.of(target.whole, self._n)
 
     def _multiply_first(self, descriptor: Descriptor, shifted: list[np.ndarray], layer: Layer) -> Expression:
-        times, count = np.unique(shifted), len(shifted[0])
-        if all(is_run(frames_at(times, wanted)) for wanted in shifted):
-            starts = [int(np.searchsorted(times, wanted[0])) for wanted in shifted]
-        else:
-            times, starts = np.concatenate(shifted), list(range(0, count * len(shifted), count))
+        (times, starts), count = _as_runs(shifted), len(shifted[0])
         x = self._read(descriptor, times)
         source = self.plan.view(x, layer.dtype)
         cols = len(shifted) * (padded(layer.shape.rows) + layer.shape.rank_in * self._mode.training)
@@ -168,6 +164,15 @@ class _Compiler:
         runs = [range(start * self._n, (start + count) * self._n) for start in starts]
         self.plan.ops.append(op := PartialProducts(target, source, layer, runs))
         return op.output(self._n)
+
+    def _convolve(self, descriptor: Descriptor, shifted: list[np.ndarray], layer: Layer) -> Expression:
+        times, starts = _as_runs(shifted, evenly_spaced=True)
+        x = self._read(descriptor, times)
+        needs_deriv = layer.shape.trainable or x.needs_deriv
+        target = Buffer(len(shifted[0]) * self._n, layer.component.output_dim, layer.dtype, needs_deriv).whole
+        row_step = self._n * starts[min(1, len(starts) - 1)]
+        self.plan.ops.append(Convolution(target, self.plan.view(x, layer.dtype), layer, row_step))
+        return Expression.of(target, self._n)
 
     def _only_feeds_outputs(self, name: str) -> bool:
         readers = [self._nnet.nodes[reader] for reader in self._readers[name]]
@@ -272,17 +277,11 @@ _LIMITS = {
 }
 
 
-def _patches(
-    component: TimeHeightConvolutionComponent, inputs: list[Expression], filler: Expression
-) -> Expression:
-    """For each output height, the filters at every offset and then `filler`."""
-    filters, at_time = component.num_filters_in, dict(zip(component.time_offsets, inputs, strict=True))
-    parts, outside = [], filler.like(np.zeros(filters))
-    for centre in range(
-        0, component.height_out * component.height_subsample_out, component.height_subsample_out
-    ):
-        for dt, dh in component.offsets:
-            inside = 0 <= centre + dh < component.height_in
-            parts.append(at_time[dt].columns((centre + dh) * filters, filters) if inside else outside)
-        parts.append(filler)
-    return Expression.append(parts)
+def _as_runs(shifted: list[np.ndarray], *, evenly_spaced: bool = False) -> tuple[np.ndarray, list[int]]:
+    """Times among which each of `shifted` is a run, and where those start. They overlap if they can."""
+    times = np.unique(shifted)
+    starts = np.searchsorted(times, [wanted[0] for wanted in shifted])
+    are_runs = all(is_run(frames_at(times, wanted)) for wanted in shifted)
+    if are_runs and not (evenly_spaced and np.diff(starts, 2).any()):
+        return times, starts.tolist()
+    return np.concatenate(shifted), [k * len(shifted[0]) for k in range(len(shifted))]

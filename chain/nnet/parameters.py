@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chain.nnet.buffers import FLOAT32, padded
+from chain.nnet.buffers import FLOAT32, padded, row_stride
 from chain.nnet.components.convolution import TimeHeightConvolutionComponent
 from chain.nnet.components.linear import LinearMap
 from chain.nnet.nnet import Nnet
@@ -91,11 +91,10 @@ class Layer:
         self.projects = shape.rank_in > 0 and not self.is_convolution
         if self.multiplies_first:
             rows = self.num_offsets * (padded(shape.rows) + shape.rank_in)
-            self.operand = device.zeros((rows, padded(component.input_dim)), dtype)[:, : component.input_dim]
-            narrow = self.directions_out
+            cols, narrow = component.input_dim, self.directions_out
         else:
-            self.operand = device.zeros((shape.rows, shape.stride + self.projects * shape.rank_out), dtype)
-            narrow = self.directions_in
+            rows, cols, narrow = shape.rows, shape.stride + self.projects * shape.rank_out, self.directions_in
+        self.operand = device.zeros((rows, row_stride(cols)), dtype)[:, :cols]
         self.narrow_directions: Array = device.zeros(narrow.shape, dtype) if self.projects else None
 
     @property

@@ -76,7 +76,7 @@ def test_vector_width_sees_offsets_strides_and_lengths(gpu):
 def test_a_new_process_loads_from_the_disk_cache(gpu, command_env, tmp_path):
     script = (
         "import sys, pathlib, cudamatrix.device as d, cudamatrix.kernel as k; d.select_device('yes');"
-        "k.load_kernel(pathlib.Path(sys.argv[1]), 'echo')"
+        "k.load_kernel(pathlib.Path(sys.argv[1]), 'echo')._function"
     )
     env = command_env | {"CUPY_CACHE_DIR": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     listings = []

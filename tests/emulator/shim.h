@@ -176,3 +176,5 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   for (int i = 0; i < 4; ++i) result |= ((emulator::Word(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
   return result;
 }
+
+#include "tensor_cores.h"

@@ -1,6 +1,4 @@
-"""A loss's three steps against the float64 reference. On a GPU they are replayed from tapes."""
-
-from functools import partial
+"""A loss's three steps against the float64 reference."""
 
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ from chain import ChainTrainingOptions, DenominatorGraph
 from chain.objective.batch_shape import BatchShape
 from chain.objective.loss import Loss
 from chain.objective.numerator_batch import NumeratorBatch
-from cudamatrix.tape import Tape
 from support.objective import expected_objective, random_den_fst, random_output, random_supervision
 
 PDFS, SEQUENCES, FRAMES = 23, 2, 4
@@ -20,23 +17,11 @@ ATOL = 1e-5  # as for the denominator alone
 
 
 class Steps:
-    """Keeps its tapes from one minibatch to the next."""
-
     def __init__(self, device, mean, batch_major=False, wanted=(True, True)):
-        self.device, self.wanted, self.tapes = device, wanted, {}
+        self.device, self.wanted = device, wanted
         self.loss = Loss(OPTS, GRAPH, BatchShape(SEQUENCES, FRAMES, batch_major), mean)
         rows = np.arange(FRAMES * SEQUENCES)
         self.rows = rows.reshape(FRAMES, SEQUENCES).T.ravel() if batch_major else rows
-
-    def run(self, step, *arrays):
-        if not self.device.is_gpu:
-            partial(*step)(np.empty, *arrays)
-            return
-        if step not in self.tapes:
-            forms = [None if array is None else (array.shape, array.dtype) for array in arrays]
-            self.tapes[step] = Tape(self.device, partial(*step), forms)
-        scratch = self.device.empty(self.tapes[step].scratch_bytes, np.uint8)
-        self.tapes[step](0, *(0 if array is None else array.data.ptr for array in (scratch, *arrays)))
 
     def check(self, seed, lengths, weight, gradient=1, dropped=False, deviation=2):
         rng, device, loss = np.random.default_rng(seed), self.device, self.loss
@@ -49,12 +34,11 @@ class Steps:
         head = device.array(loss.head(supervision, np.empty))
         outputs = [device.array(matrix[self.rows].ravel()) for matrix in (output, xent)]
         derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
-        shared = head, outputs[0], *derivs
         batch = NumeratorBatch.from_supervision(supervision)
         results = value, _ = device.empty(1), device.empty(4, np.float64)
-        self.run((loss.start,), *shared)
-        self.run((loss.finish, batch.capacity), device.array(batch.data), outputs[1], *results, *shared)
-        self.run((loss.backward,), device.array(np.float32([gradient])), head, *derivs)
+        objective = loss.start(device.empty, head, outputs[0], *derivs)
+        loss.finish(objective, batch.capacity, device.empty, device.array(batch.data), outputs[1], *results)
+        loss.backward(device.array(np.float32([gradient])), head, *derivs)
 
         scale, xent_deriv = -1 / expected.weight if loss.mean else -1, 0.25 * expected.xent_deriv
         total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()
@@ -74,7 +58,6 @@ def test_minibatches_of_one_shape_in_turn(back_end, mean, batch_major):
     steps.check(0, [4, 3], 0.5)
     steps.check(1, [2, 4], 0.3, gradient=-3)
     steps.check(2, [4, 4], 1.0, dropped=True)
-    assert len(steps.tapes) == 3 * back_end.is_gpu
 
 
 @pytest.mark.parametrize("wanted", [(True, False), (False, True)])

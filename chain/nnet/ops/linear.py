@@ -14,7 +14,7 @@ from cudamatrix.matrix import CuMatrix
 
 @dataclass(eq=False)
 class SplicedProduct(Op):
-    """target = S W'. For a convolution both views are folded, to one row for each output height."""
+    """target = S W'"""
 
     target: View
     source: View

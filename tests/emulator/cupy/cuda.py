@@ -8,8 +8,6 @@ from collections import Counter, deque
 from types import SimpleNamespace
 from typing import ClassVar
 
-import numpy as np
-
 
 class CUDARuntimeError(RuntimeError):
     def __init__(self, message, status=1):
@@ -22,6 +20,7 @@ runtime = SimpleNamespace(
     cudaDevAttrMaxSharedMemoryPerBlockOptin=232448,
     cudaDevAttrMultiProcessorCount=8,
     deviceGetAttribute=lambda attribute, index: attribute,
+    driverGetVersion=lambda: 12000,  # too old for early launches, which pass CuPy by
     free=lambda pointer: None,
     getDevice=lambda: 0,
     getDeviceCount=lambda: 1,
@@ -143,19 +142,6 @@ _thread = _Thread()
 
 def get_current_stream(device=0):
     return _thread.streams[-1]
-
-
-class UnownedMemory:
-    def __init__(self, address, size, owner, device):
-        self.buffer = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
-
-
-class MemoryPointer:
-    def __init__(self, memory, offset):
-        self.buffer, self._offset = memory.buffer, offset
-
-    def view(self, shape, dtype):
-        return np.ndarray(shape, dtype, self.buffer, self._offset)
 
 
 def alloc_pinned_memory(size):

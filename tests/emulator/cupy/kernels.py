@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import math
 import threading
-from types import SimpleNamespace
 
 import emulator_build
 import numpy as np
@@ -15,7 +14,6 @@ from cupy.cuda import CUDARuntimeError, runtime
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _MAX_PARAMETER_BYTES = 4096
-_KERNELS = []
 _KINDS = {"p": "pointer", "i": "integer", "f": "float", "V": "struct"}
 
 
@@ -31,31 +29,16 @@ class RawModule:
     def __init__(self, *, code, options):
         self._library = emulator_build.module(code)
 
+    def compile(self):
+        pass
+
     def get_function(self, name):
         return RawKernel(name, _Entry.in_dll(self._library, f"entry_{name}"))
-
-
-def _launch_by_pointers(function, *settings):
-    """The driver's entry, which knows only where the arguments lie."""
-    *extents, shared_bytes, _, pointers, _ = settings
-    kernel = _KERNELS[function]
-    starts = (ctypes.c_void_p * len(kernel.signature)).from_address(pointers)
-    codes = {"pointer": "u", "integer": "i", "float": "f", "struct": "V"}
-    args = [
-        np.frombuffer(ctypes.string_at(start, size), f"{codes[kind]}{size}")
-        for start, (kind, size) in zip(starts, kernel.signature, strict=True)
-    ]
-    kernel(extents[:3], extents[3:], args, shared_bytes)
-
-
-driver = SimpleNamespace(launchKernel=_launch_by_pointers)
 
 
 class RawKernel:
     def __init__(self, name, entry):
         self.name, self._entry = name, entry
-        self.kernel = SimpleNamespace(ptr=len(_KERNELS))
-        _KERNELS.append(self)
         self.max_dynamic_shared_size_bytes = 48 << 10
         codes = itertools.takewhile(bool, entry.signature)
         self.signature = [(_KINDS[chr(code & 255)], code >> 8) for code in codes]
