@@ -14,11 +14,14 @@
 #ifndef WIDTH
 #define WIDTH 8  // 1, or as many as fill 16 bytes
 #endif
+#ifndef TILE
+#define TILE 128            // less for a narrow matrix
+#define ROWS_PER_BLOCK 128  // in the elementwise passes
+#endif
 
 using T = ELEMENT;
-constexpr int THREADS = 256, TILE = 128, ACROSS = TILE / WIDTH, DOWN = THREADS / ACROSS;
-constexpr int ROWS_PER_BLOCK = 128;  // in the elementwise passes
-constexpr int SUM_BLOCKS = 3;        // on a multiprocessor, in the passes that sum
+constexpr int THREADS = 256, ACROSS = TILE / WIDTH, DOWN = THREADS / ACROSS;
+constexpr int SUM_BLOCKS = 3;  // on a multiprocessor, in the passes that sum
 constexpr int UNROLL = 4;
 enum { MEAN, SCALE, INVERSE_VARIANCE, REPAIR, MEAN_DERIV, SLOPE };  // rows of `coefficients`
 enum { COUNT, FIRST, SECOND };                                      // rows of a component's statistics
@@ -68,6 +71,11 @@ __device__ __forceinline__ Packet fetch_mask(const Activation& a, int frame, int
 
 __device__ __forceinline__ float rectify(float x, float floor) { return x < floor ? floor : x; }  // keeps NaN
 
+// This thread's first column in a tile. The threads that are left over from whole rows get one past the matrix.
+__device__ __forceinline__ int own_col(const Activation& a, int tile) {
+  return threadIdx.x < DOWN * ACROSS ? tile * TILE + threadIdx.x % ACROSS * WIDTH : a.cols;
+}
+
 // Calls `add(Count<N>(), row, step)` on this thread's share of the rows: N of them, `step` apart. N is GROUP
 // while that many are left, so that their loads have no branch between them and are in flight together.
 template <int N>
@@ -90,24 +98,23 @@ __device__ __forceinline__ void over_rows(int rows, Add add) {
 template <int SUMS>
 __device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* partials, unsigned* arrivals,
                             double (&totals)[SUMS]) {
-  __shared__ __align__(16) float staged[SUMS][DOWN][TILE];
-  __shared__ double halves[SUMS][TILE];
+  constexpr int SIZE = SUMS * TILE, PARTS = THREADS / (SIZE / 4), IN_FLIGHT = 8;
+  __shared__ __align__(16) float staged[DOWN][SIZE];
+  __shared__ double parts[PARTS][SIZE];
   __shared__ bool is_last;
 #pragma unroll
-  for (int s = 0; s < SUMS; s++) store(&staged[s][threadIdx.x / ACROSS][threadIdx.x % ACROSS * WIDTH], sums[s]);
+  for (int s = 0; s < SUMS; s++)
+    if (threadIdx.x < DOWN * ACROSS) store(&staged[threadIdx.x / ACROSS][s * TILE + threadIdx.x % ACROSS * WIDTH], sums[s]);
   __syncthreads();
-  const int lane = threadIdx.x % TILE, half = threadIdx.x / TILE, col = blockIdx.x * TILE + lane;
-  if (half == 0 && col < cols) {
-#pragma unroll
-    for (int s = 0; s < SUMS; s++) {
-      float sum = 0;
-      for (int down = 0; down < DOWN; down++) sum += staged[s][down][lane];
-      partials[(blockIdx.y * SUMS + s) * cols + col] = sum;
-    }
-    __threadfence();
+  partials += blockIdx.x * gridDim.y * SIZE;
+  for (int i = threadIdx.x; i < SIZE; i += THREADS) {
+    float sum = 0;
+    for (int down = 0; down < DOWN; down++) sum += staged[down][i];
+    partials[blockIdx.y * SIZE + i] = sum;
   }
   __syncthreads();
   if (threadIdx.x == 0) {
+    __threadfence();
     is_last = atomicAdd(&arrivals[blockIdx.x], 1u) == gridDim.y - 1;
     if (is_last) arrivals[blockIdx.x] = 0;
     __threadfence();
@@ -115,28 +122,35 @@ __device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* p
   __syncthreads();
   if (!is_last) return false;
 
+  if (const int part = threadIdx.x / (SIZE / 4), i = threadIdx.x % (SIZE / 4) * 4; part < PARTS) {
+    double sum[4] = {};
+    for (int first = part; first < gridDim.y; first += IN_FLIGHT * PARTS) {
+      float4 v[IN_FLIGHT] = {};
 #pragma unroll
-  for (int s = 0; s < SUMS; s++) totals[s] = 0;
-  if (col < cols) {
-#pragma unroll 8
-    for (int block = half; block < gridDim.y; block += 2)
+      for (int u = 0; u < IN_FLIGHT; u++)
+        if (first + u * PARTS < gridDim.y) v[u] = __ldcg(reinterpret_cast<const float4*>(partials + (first + u * PARTS) * SIZE + i));
 #pragma unroll
-      for (int s = 0; s < SUMS; s++) totals[s] += __ldcg(&partials[(block * SUMS + s) * cols + col]);
+      for (int u = 0; u < IN_FLIGHT; u++) sum[0] += v[u].x, sum[1] += v[u].y, sum[2] += v[u].z, sum[3] += v[u].w;
+    }
+#pragma unroll
+    for (int j = 0; j < 4; j++) parts[part][i + j] = sum[j];
   }
-#pragma unroll
-  for (int s = 0; s < SUMS; s++)
-    if (half == 1) halves[s][lane] = totals[s];
   __syncthreads();
+  if (threadIdx.x >= TILE || blockIdx.x * TILE + threadIdx.x >= cols) return false;
 #pragma unroll
-  for (int s = 0; s < SUMS; s++) totals[s] += halves[s][lane];
-  return half == 0 && col < cols;
+  for (int s = 0; s < SUMS; s++) {
+    totals[s] = 0;
+    for (int part = 0; part < PARTS; part++) totals[s] += parts[part][s * TILE + threadIdx.x];
+  }
+  return true;
 }
 
 // Sums r, r^2 and [r > 0] over `rows` rows, none if only stored statistics are wanted, and sets the
 // coefficients of the forward pass and of self-repair.
 extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
     gather_statistics(Activation a, Statistics s, int rows, float* partials, unsigned* arrivals) {
-  const int first_col = blockIdx.x * TILE + threadIdx.x % ACROSS * WIDTH;
+  await_previous_kernel();
+  const int first_col = own_col(a, blockIdx.x);
   float sums[3][WIDTH] = {};
   over_rows<8>(first_col < a.cols ? rows : 0, [&](auto count, int row, int step) {
     constexpr int N = decltype(count)::value;
@@ -189,7 +203,7 @@ struct Patch {
     const int tiles = (a.cols + TILE - 1) / TILE, parts = (a.rows_per_frame + ROWS_PER_BLOCK - 1) / ROWS_PER_BLOCK;
     const int block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     frame = block / (tiles * parts), index = block % (tiles * parts);
-    col = index % tiles * TILE + threadIdx.x % ACROSS * WIDTH;
+    col = own_col(a, index % tiles);
     first = index / tiles * ROWS_PER_BLOCK;
     end = col < a.cols ? min(first + ROWS_PER_BLOCK, a.rows_per_frame) : 0;
     first += threadIdx.x / ACROSS;
@@ -206,6 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     activate(Activation a, const T* bypass, int bypass_stride, const int* bypass_frames, float bypass_scale,
              T* target, int target_stride, float* norms, int norms_stride) {
   const Patch p(a, true);
+  await_previous_kernel();
   float mean[WIDTH], scale[WIDTH], squares = 0;
   if (p.end) load(a.coefficients + MEAN * a.cols + p.col, mean), load(a.coefficients + SCALE * a.cols + p.col, scale);
   const int base = p.frame * a.rows_per_frame, bypass_base = bypass ? bypass_frames[p.frame] * a.rows_per_frame : 0;
@@ -243,7 +258,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 // Sums g and g * (r - mean), and sets the coefficients of batchnorm's backward pass.
 extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
     gather_derivs(Activation a, const T* deriv, int deriv_stride, float* partials, unsigned* arrivals) {
-  const int first_col = blockIdx.x * TILE + threadIdx.x % ACROSS * WIDTH;
+  await_previous_kernel();
+  const int first_col = own_col(a, blockIdx.x);
   float sums[2][WIDTH] = {}, mean[WIDTH];
   if (first_col < a.cols) load(a.coefficients + MEAN * a.cols + first_col, mean);
   over_rows<4>(first_col < a.cols ? a.rows : 0, [&](auto count, int row, int step) {
@@ -278,6 +294,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     backpropagate(Activation a, const T* deriv, int deriv_stride, T* target, int target_stride, float* norms,
                   int norms_stride) {
   const Patch p(a, true);
+  await_previous_kernel();
   // The derivative of an active unit is scale * g + slope * x + offset.
   float scale[WIDTH], slope[WIDTH], offset[WIDTH], repair[WIDTH], squares = 0;
   if (p.end) {

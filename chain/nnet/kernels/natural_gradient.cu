@@ -12,7 +12,7 @@ struct Side {
   double* spectrum;    // d, then rho
   double* summary;
   const float* energies;  // (2, ENERGY_PARTS): partial sums of |X|^2 and of what preconditioning removes
-  double* gram;           // two (rank, rank) matrices and a vector of scratch
+  double* gram;           // (rank, rank), and scratch
   int dim, rank, stride, unused;
   double alpha, num_samples_history, num_minibatches_history;
 };
@@ -135,81 +135,156 @@ extern "C" __global__ void form_gram(const Side* sides, const double* due) {
 #ifndef MAX_RANK
 #define MAX_RANK 80
 #endif
-constexpr int PAIR_LANES = 16, PER_LANE = (MAX_RANK + PAIR_LANES - 1) / PAIR_LANES, MAX_SWEEPS = 30;
+#ifndef PAIR_LANES
+#define PAIR_LANES 8
+#endif
+// Matrices are column-major, and padded with zeros to PITCH rows.
+constexpr int PER_LANE = (MAX_RANK + 2 * PAIR_LANES - 1) / (2 * PAIR_LANES), PITCH = 2 * PAIR_LANES * PER_LANE;
+constexpr int SOLVER_THREADS = (MAX_RANK / 2 * PAIR_LANES + WARP_SIZE - 1) / WARP_SIZE * WARP_SIZE, MAX_SWEEPS = 30;
 
-__device__ double pair_sum(double x) {
+// m = the Cholesky factor of `gram`. A column that rounding has used up becomes tiny. Columns are scaled at the end.
+__device__ __forceinline__ void cholesky(double* m, const double* gram, int n) {
+  __shared__ double least[MAX_RANK];
+  for (int i = threadIdx.x; i < n * PITCH; i += blockDim.x) {
+    const int row = i % PITCH, col = i / PITCH;
+    m[i] = row >= col && row < n ? gram[col * n + row] : 0.0;
+    if (row == col) least[col] = 1e-14 * m[i] + 1e-100;
+  }
+  const int lane = threadIdx.x % PAIR_LANES, group = threadIdx.x / PAIR_LANES, groups = blockDim.x / PAIR_LANES;
+  for (int k = 0; k < n; k++) {
+    __syncthreads();
+    const double* column = m + k * PITCH;
+    const double inverse = column[k] > least[k] ? 1 / column[k] : 0.0;
+    for (int j = k + 1 + group; j < n; j += groups) {
+      const double factor = column[j] * inverse;
+      double updated[2 * PER_LANE];
 #pragma unroll
-  for (int lanes = PAIR_LANES / 2; lanes > 0; lanes /= 2) x += __shfl_xor_sync(FULL_MASK, x, lanes);
-  return x;
+      for (int u = 0, i = j + lane; u < 2 * PER_LANE; u++, i += PAIR_LANES)
+        if (i < n) updated[u] = m[j * PITCH + i] - column[i] * factor;
+#pragma unroll
+      for (int u = 0, i = j + lane; u < 2 * PER_LANE; u++, i += PAIR_LANES)
+        if (i < n) m[j * PITCH + i] = updated[u];
+    }
+  }
+  __syncthreads();
+  for (int k = threadIdx.x; k < n; k += blockDim.x) {
+    double& pivot = m[k * PITCH + k];
+    const double root = sqrt(fmax(pivot, least[k]));
+    least[k] = pivot > least[k] ? 1 / root : 0.0, pivot = root;
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < n * PITCH; i += blockDim.x)
+    if (i % PITCH != i / PITCH) m[i] *= least[i / PITCH];
+  __syncthreads();
 }
 
-// m (column-major) = the Cholesky factor of `gram`. A column that rounding has used up becomes tiny.
-__device__ void cholesky(double* m, const double* gram, int n) {
-  for (int i = threadIdx.x; i < n * n; i += blockDim.x) m[i] = i % n >= i / n ? gram[i] : 0.0;
-  __syncthreads();
-  for (int k = 0; k < n; k++) {
-    const double pivot = m[k * n + k], least = 1e-14 * gram[k * n + k] + 1e-100;
-    const double root = sqrt(fmax(pivot, least)), inverse = pivot > least ? 1 / root : 0.0;
-    __syncthreads();
-    for (int i = k + threadIdx.x; i < n; i += blockDim.x) m[k * n + i] = i == k ? root : m[k * n + i] * inverse;
-    __syncthreads();
-    for (int j = k + 1 + threadIdx.x / PAIR_LANES; j < n; j += blockDim.x / PAIR_LANES)
-      for (int i = j + threadIdx.x % PAIR_LANES; i < n; i += PAIR_LANES) m[j * n + i] -= m[k * n + i] * m[k * n + j];
-    __syncthreads();
+// A column, spread over PAIR_LANES threads.
+struct Column {
+  double2 parts[PER_LANE];
+
+  __device__ __forceinline__ void load(const double* m, int col) {
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) parts[k] = reinterpret_cast<const double2*>(m + col * PITCH)[k * PAIR_LANES + threadIdx.x % PAIR_LANES];
   }
+  __device__ __forceinline__ void store(double* m, int col) const {
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) reinterpret_cast<double2*>(m + col * PITCH)[k * PAIR_LANES + threadIdx.x % PAIR_LANES] = parts[k];
+  }
+  __device__ __forceinline__ double dot(const Column& other) const {
+    double x = 0, y = 0;
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) x += parts[k].x * other.parts[k].x, y += parts[k].y * other.parts[k].y;
+    x += y;
+#pragma unroll
+    for (int lanes = PAIR_LANES / 2; lanes > 0; lanes /= 2) x += __shfl_xor_sync(FULL_MASK, x, lanes);
+    return x;
+  }
+};
+
+// The tangent of the smaller angle that makes two columns orthogonal. An error in it only leaves a little to the
+// next sweep, so float will do, once the exponent of pp + qq is taken out.
+__device__ __forceinline__ float tangent(double pp, double qq, double pq) {
+  const double unit = __longlong_as_double((2045LL - (__double_as_longlong(fabs(pp) + fabs(qq) + fabs(pq)) >> 52)) << 52);
+  const float gap = (qq - pp) * unit, twice = 2 * pq * unit, square = gap * gap + twice * twice;
+  return __fdividef(twice, gap + copysignf(square * rsqrtf(square), gap));
 }
 
 // One-sided Jacobi: rotates pairs of columns until all are orthogonal, so that m m' = U S^2 U' gives m = U S.
-// The disjoint pairs of a round-robin round are rotated at once, each by PAIR_LANES threads.
-__device__ void orthogonalize(double* m, int n) {
-  const int players = n + n % 2, lane = threadIdx.x % PAIR_LANES;
-  for (int sweep = 0; sweep < MAX_SWEEPS; sweep++) {
+// The rounds are serial, so each is kept short. A group of threads keeps an odd column in registers, and pairs it
+// with its left and right neighbours in turn. The two change places, so that in n rounds all columns meet. Their
+// `squares` are updated along the way, and computed afresh for each sweep.
+__device__ __forceinline__ void orthogonalize(double* m, double* squares, int n) {
+  const int own = threadIdx.x / PAIR_LANES * 2 + 1;
+  const bool leads = threadIdx.x % PAIR_LANES == 0;
+  Column a = {}, b = {};
+  double pp;
+  auto measure = [&] {
+    if (own - 1 < n) b.load(m, own - 1);
+    const double left = b.dot(b);
+    if (leads && own - 1 < n) squares[own - 1] = left;
+    pp = a.dot(a);
+    __syncthreads();
+  };
+  if (own < n) a.load(m, own);
+  for (int sweep = 0, step = -1; sweep < MAX_SWEEPS; sweep++) {
+    measure();
     bool unsettled = false;
-    for (int round = 0; round < players - 1; round++) {
-      for (int first = threadIdx.x / WARP_SIZE * 2; first < players / 2; first += blockDim.x / PAIR_LANES) {
-        const int pair = first + threadIdx.x / PAIR_LANES % 2, last = players - 1;
-        const int p = pair ? round + pair - (round + pair >= last ? last : 0) : last;
-        const int q = round - pair + (round < pair ? last : 0);
-        const int length = pair < players / 2 && p < n ? n : 0;
-        double a[PER_LANE], b[PER_LANE], pp = 0, qq = 0, pq = 0;
-#pragma unroll
-        for (int k = 0, i = lane; k < PER_LANE; k++, i += PAIR_LANES) {
-          a[k] = i < length ? m[p * n + i] : 0.0, b[k] = i < length ? m[q * n + i] : 0.0;
-          pp += a[k] * a[k], qq += b[k] * b[k], pq += a[k] * b[k];
-        }
-        pp = pair_sum(pp), qq = pair_sum(qq), pq = pair_sum(pq);
-        if (!(pq * pq > 1e-22 * pp * qq)) continue;
+    for (int round = 0; round < n; round++, step = -step) {
+      const int other = own + step;
+      const bool paired = own < n && other < n;
+      if (paired) b.load(m, other);
+      const double qq = paired ? squares[other] : 0.0, pq = a.dot(b);
+      if (paired) {
         unsettled |= pq * pq > 1e-10 * pp * qq;  // convergence is quadratic: this sweep settles the rest
-        const double gap = qq - pp, root = sqrt(gap * gap + 4 * pq * pq);
-        const double run = gap < 0 ? gap - root : gap + root, unit = rsqrt(run * run + 4 * pq * pq);
-        const double c = run * unit, s = 2 * pq * unit;
+        const double t = pq * pq > 1e-22 * fabs(pp * qq) ? tangent(pp, qq, pq) : 0.0f, c = rsqrt(1 + t * t), s = c * t;
 #pragma unroll
-        for (int k = 0, i = lane; k < PER_LANE; k++, i += PAIR_LANES)
-          if (i < length) m[p * n + i] = c * a[k] - s * b[k], m[q * n + i] = s * a[k] + c * b[k];
+        for (int k = 0; k < PER_LANE; k++) {
+          const double2 x = a.parts[k], y = b.parts[k];
+          b.parts[k] = {c * x.x - s * y.x, c * x.y - s * y.y}, a.parts[k] = {s * x.x + c * y.x, s * x.y + c * y.y};
+        }
+        b.store(m, other);
+        if (leads) squares[other] = pp - t * pq;
+        pp = qq + t * pq;
       }
       __syncthreads();
     }
     if (!__syncthreads_or(unsettled)) break;
   }
+  measure();
+  if (own < n) a.store(m, own);
+  if (own < n && leads) squares[own] = pp;
+  __syncthreads();
 }
 
-// A block a side: the new spectrum, and in side.gram the matrix that takes Y / trace to the new W.
-extern "C" __global__ void __launch_bounds__(1024) diagonalize(const Side* sides, const double* due, int shared_rank) {
-  DYNAMIC_SHARED(double, shared);
+// A block a side: the new spectrum, and in side.gram the matrix that takes Y / trace to the new W. The strongest
+// direction comes first, which starts the next refresh nearest to its answer.
+extern "C" __global__ void __launch_bounds__(SOLVER_THREADS) diagonalize(const Side* sides, const double* due) {
+  __shared__ double squares[MAX_RANK], factors[MAX_RANK];
+  __shared__ int order[MAX_RANK];
   const Side side = sides[blockIdx.x];
   if (!is_due(side, due[blockIdx.x])) return;
   const int n = side.rank;
-  double *m = n <= shared_rank ? shared : side.gram + n * n, *squares = side.gram + 2 * n * n;
+#ifdef IN_GLOBAL_MEMORY
+  double* m = side.gram + PITCH * PITCH;
+#else
+  DYNAMIC_SHARED(double, m);
+#endif
   cholesky(m, side.gram, n);
-  orthogonalize(m, n);
+  orthogonalize(m, squares, n);
 
   const double trace = side.summary[TRACE], least = (1 - forgetting_rate(side)) * side.spectrum[n];
+  for (int j = threadIdx.x; j < n; j += blockDim.x) {
+    int place = 0;
+    for (int i = 0; i < n; i++) {
+      const long long theirs = __double_as_longlong(squares[i]), ours = __double_as_longlong(squares[j]);  // orders NaN too
+      place += theirs > ours || (theirs == ours && i < j);
+    }
+    order[place] = j;
+  }
+  __syncthreads();
   double sum = 0, largest = 0;
   for (int j = threadIdx.x; j < n; j += blockDim.x) {
-    double square = 0;
-    for (int i = 0; i < n; i++) square += m[j * n + i] * m[j * n + i];
-    squares[j] = square;
-    side.spectrum[j] = fmax(trace * sqrt(square), least);
+    side.spectrum[j] = fmax(trace * sqrt(squares[order[j]]), least);
     sum += side.spectrum[j], largest = fmax(largest, side.spectrum[j]);
   }
   const double rest = (trace - block_sum(sum)) / (side.dim - n), floor = fmax(EPSILON, DELTA * block_max(largest));
@@ -219,10 +294,10 @@ extern "C" __global__ void __launch_bounds__(1024) diagonalize(const Side* sides
   for (int j = threadIdx.x; j < n; j += blockDim.x) {
     const double e = shrinkage(side, side.spectrum[j], rho, sum_d);
     side.weights[j] = 2 - e;
-    squares[j] = sqrt(e) / squares[j];
+    factors[j] = sqrt(e) / squares[order[j]];
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < n * n; i += blockDim.x) side.gram[i] = m[i] * squares[i / n];
+  for (int i = threadIdx.x; i < n * n; i += blockDim.x) side.gram[i] = m[order[i / n] * PITCH + i % n] * factors[i / n];
 }
 
 // Grid (column blocks, row tiles, sides): W = side.gram Y. A thread owns GRAM_TILE rows of one column.

@@ -5,20 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from chain.nnet.buffers import VECTOR, padded
 from chain.nnet.executor import KERNELS, Executor, Launch, address, in_turn
 from chain.nnet.ops.activation_operands import BatchNorm, Operands, Rectifier
 from cudamatrix.device import Array
 from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel, vector_width
 from cudamatrix.matrix import CuMatrix
 
-_THREADS, _TILE, _ROWS_PER_BLOCK = 256, 128, 128
+_THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 3  # for the sums: enough loads in flight, and few partial sums to add up
 _ACTIVATION = np.dtype([("pointers", "u8", 4), ("sizes", "i4", 6), ("floor", "f4"), ("unused", "i4")])
 _STATISTICS = np.dtype([("pointers", "u8", 4), ("settings", "f4", 5), ("unused", "i4")])
 
 
 def patches_per_frame(rows_per_frame: int, cols: int) -> int:
-    return ceil_div(rows_per_frame, _ROWS_PER_BLOCK) * ceil_div(cols, _TILE)
+    rows, tile = _patch(cols)
+    return ceil_div(rows_per_frame, rows) * ceil_div(cols, tile)
+
+
+def _patch(cols: int) -> tuple[int, int]:
+    """The rows and columns of a block: eight vectors a thread. A convolution's few filters make it tall."""
+    tile = min(128, padded(cols, 16))
+    return 8 * (_THREADS * VECTOR // tile), tile
 
 
 def forward(
@@ -55,7 +63,10 @@ class _Launcher:
         source, mask = operands.source, operands.mask
         widest = 16 // source.dtype.itemsize
         aligned = vector_width(source, operands.target, mask, other, limit=widest) == widest
+        rows, self._tile = _patch(source.num_cols)
         self._defines = {
+            "TILE": self._tile,
+            "ROWS_PER_BLOCK": rows,
             "ELEMENT": c_type(source.dtype),
             "WIDTH": widest if aligned else 1,
             "MASKED": mask is not None,
@@ -72,9 +83,12 @@ class _Launcher:
 
     def sums(self, name: str, rows: int, *args: Any) -> Launch:
         device, cols = self._executor.device, self._operands.source.num_cols
-        tiles = ceil_div(cols, _TILE)
-        slabs = max(1, min(_BLOCKS_PER_MULTIPROCESSOR * device.num_multiprocessors // tiles, rows // 64, 96))
-        partials, arrivals = self._executor.allocate((slabs, 3, cols)), device.zeros(tiles, np.uint32)
+        tiles = ceil_div(cols, self._tile)
+        slabs = max(1, min(_BLOCKS_PER_MULTIPROCESSOR * device.num_multiprocessors // tiles, rows // 128))
+        partials, arrivals = (
+            self._executor.allocate((tiles, slabs, 3, self._tile)),
+            device.zeros(tiles, np.uint32),
+        )
         return partial(self._launch, self._kernel(name), (tiles, slabs), *args, partials, arrivals)
 
     def elementwise(self, name: str, *args: Any) -> Launch:
@@ -87,7 +101,7 @@ class _Launcher:
         return load_kernel(KERNELS / "activation.cu", name, **self._defines)
 
     def _launch(self, kernel: Kernel, grid: int | tuple[int, int], *args: Any) -> None:
-        kernel(grid, _THREADS, self._activation, *args)
+        kernel(grid, _THREADS, self._activation, *args, early=True)
 
 
 def _pointer(array: Array | None) -> int:

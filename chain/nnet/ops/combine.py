@@ -1,4 +1,4 @@
-"""Writing out an expression: splices, sums, permutations and convolution patches, and their derivatives."""
+"""Writing out an expression: splices, sums and permutations, and their derivatives."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ def _on_gpu(device: Device, target: CuMatrix, sources: list[CuMatrix], expressio
         upload_records(device, terms),
         int(filled.max()),
         device.array(maps),
+        early=True,
     )
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 
-from chain.nnet.buffers import View
+from chain.nnet.buffers import View, padded
 from chain.nnet.executor import KERNELS, Executor, Launch, Op, in_turn, upload_records
 from chain.nnet.ops.basic import BLOCK, block_record
 from cudamatrix.device import Array, Device
@@ -121,22 +120,26 @@ class Refresh(NamedTuple):
             return cls(in_turn(), in_turn(*(partial(_refresh, side, due) for side in sides)))
         rank, dim = max(side.rank for side in sides), max(side.dim for side in sides)
         tiles, count = ceil_div(rank, _GRAM_TILE), len(sides)
-        scratch = device.empty((count, (2 * rank + 1) * rank), np.float64)
+        most = padded(max(rank, _USUAL_RANK), 16)
+        scratch = device.empty((count, 2, most, most), np.float64)
         args = _side_table(device, sides, [scratch[index].data.ptr for index in range(count)]), due
-        shared = min(rank, isqrt((device.shared_memory_per_block - 1024) // 8))
-        diagonalize = load_kernel(_SOURCE, "diagonalize", MAX_RANK=max(rank, _USUAL_RANK))
+        lanes = min(8, 1 << (2048 // most).bit_length() - 1)  # to a pair of columns
+        defines, shared_bytes = {"MAX_RANK": most, "PAIR_LANES": lanes}, 8 * rank * most
+        if shared_bytes + 32 * most + 1024 > device.shared_memory_per_block:
+            defines["IN_GLOBAL_MEMORY"], shared_bytes = 1, 0
+        diagonalize = load_kernel(_SOURCE, "diagonalize", **defines)
 
         def solve(_keep_alive: Array = scratch) -> None:
             _kernel("blend")((rank, count), 128, *args)
             _kernel("form_gram")((tiles, tiles, count), (32, _GRAM_TILE), *args)
-            diagonalize(count, min(1024, 32 * ceil_div(rank, 4)), *args, shared, shared_bytes=8 * shared**2)
+            diagonalize(count, padded(most // 2 * lanes, 32), *args, shared_bytes=shared_bytes)
 
         grid = ceil_div(dim, 256), tiles, count
         return cls(solve, partial(_kernel("rotate"), grid, 256, *args, shared_bytes=8 * _GRAM_TILE * rank))
 
 
 def _kernel(name: str) -> Kernel:
-    return load_kernel(_SOURCE, name, MAX_RANK=_USUAL_RANK)
+    return load_kernel(_SOURCE, name, MAX_RANK=_USUAL_RANK, PAIR_LANES=8)
 
 
 def _side_table(device: Device, sides: Sequence[Side], scratch: Sequence[int]) -> Array:
