@@ -78,6 +78,9 @@ class CpuDenominator:
         self._padded_pdfs = ceil_div(graph.num_pdfs, LANES) * LANES
         self._log_probs, self._squares = sums
 
+    def load_kernels(self, deriv: np.dtype) -> None:
+        pass
+
     def forward(self, output: CuMatrix, lengths: np.ndarray) -> None:
         def run(start: int, stop: int) -> None:
             probs = aligned(np.empty, self._padded_pdfs)

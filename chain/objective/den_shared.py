@@ -103,6 +103,10 @@ class SharedDenominator:
         self._history = struct(*map(np.uint64, starts), self._log_probs)
         self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
 
+    def load_kernels(self, deriv: np.dtype) -> None:
+        _kernel(self._shape, "den_to_middle")
+        _kernel(self._shape, "den_from_middle", c_type(deriv))
+
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         arguments = self._graph, self._batch.struct(output, lengths), self._history
         _kernel(self._shape, "den_to_middle")(
@@ -121,6 +125,7 @@ class SharedDenominator:
 @cache
 def _kernel(shape: Shape, name: str, deriv: str = "float") -> Kernel:
     defines = {field.upper(): value for field, value in shape._asdict().items()}
+    defines["ONLY_SECOND_HALF" if name == "den_from_middle" else "ONLY_FIRST_HALF"] = 1
     return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **defines)
 
 

@@ -67,6 +67,7 @@ class TiledDenominator:
             "entered": 2 * states,
             "leaked": 2,
             "counts": num_frames * graph.num_pdfs,
+            "tickets": 1,
         }
         self._arrays = {name: allocate(height * width, np.float32) for name, height in heights.items()}
         self._common = (
@@ -74,6 +75,10 @@ class TiledDenominator:
             struct(*self._arrays.values()),
         )
         self._log_probs, self._squares = sums[0], sums[1]
+
+    def load_kernels(self, deriv: np.dtype) -> None:
+        _kernel("den_forward")
+        _kernel("den_derivative", c_type(deriv))
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         batch = self._batch.struct(output, lengths)
@@ -100,7 +105,7 @@ class TiledDenominator:
         kernel, parts = _kernel(name), matrix.thread_blocks(self._block[1])
         arguments = matrix.struct(), *self._common, *more
         for t in frames:
-            kernel((1 + parts, self._tiles), self._block, *arguments, t)
+            kernel((1 + parts, self._tiles), self._block, *arguments, t, early=True)
         return parts
 
 

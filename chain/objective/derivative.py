@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from chain.objective.numerator import NumeratorComputation
 from cudamatrix.device import Array
 from cudamatrix.kernel import Struct, struct
@@ -48,6 +50,9 @@ class Derivative:
 
 class DenominatorPass(Protocol):
     """One back end's forward-backward, for one shape of minibatch. `lengths` is int32 [N], on the device."""
+
+    def load_kernels(self, deriv: np.dtype) -> None:
+        """Start to compile what `forward` needs, and `backward` for a derivative of that type."""
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         """Fill the `sums` that it was made with."""

@@ -53,6 +53,10 @@ class ChainObjective:
         self.scales = allocate(num_sequences, np.float32)  # each sequence's weight; 0 if it was dropped
         self.totals = allocate(4, np.float64)  # objf, l2_term, weight, dropped sequences
 
+    def load_kernels(self, deriv: np.dtype) -> None:
+        """Start to compile the slowest kernels in the background, for a derivative of that type."""
+        self._denominator.load_kernels(deriv)
+
     def deriv_weights(self, numerators: Array) -> Array:
         """A float32 view [T * N] of a batch's derivative weights."""
         return sections(numerators, *self._shape[:2]).deriv_weights

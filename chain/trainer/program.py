@@ -75,6 +75,7 @@ class Program:
         self._objective = objective = ChainObjective(
             opts, graph, device, shape.num_sequences, shape.num_frames, shape.capacity, executor.allocate
         )
+        objective.load_kernels(network.dtype)
         values = {name: executor.matrix(view) for name, view in plan.outputs.items()}
         derivs = {name: executor.matrix(view) for name, view in backward.derivs.items()}
         posteriors, xent = None, []
@@ -98,11 +99,11 @@ class Program:
         self._steps = in_turn(
             executor.bind([*backward.clearing, *plan.ops]), chain, *xent, executor.bind(backward.ops)
         )
-        self.run = device.capture(self._steps)
         self._copy = executor.bind([Copies(backward.copies)])
         self._measure = executor.bind([MeasureEnergies(backward.samples)])
         self._correlations = {side: executor.bind(ops) for side, ops in backward.correlations.items()}
         self._updates: dict[tuple[frozenset[int], bool], Launch] = {}
+        self.run = device.capture(self._steps)
 
     @property
     def rows(self) -> dict[int, int]:

@@ -363,13 +363,17 @@ __device__ __forceinline__ void sweep(const Graph& graph, const Minibatch& batch
     Sweep<false, SECOND>{graph, batch, history, target, ring, partial, buffers, buffers + BUFFER_SIZE}.run(resident);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) den_to_middle(Graph graph, Minibatch batch, History history) {
-  sweep<false>(graph, batch, history, Derivative{});
-}
-
+// The halves are compiled apart, and so at once.
+#ifndef ONLY_FIRST_HALF
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     den_from_middle(Graph graph, Minibatch batch, History history, Derivative target) {
   sweep<true>(graph, batch, history, target);
+}
+#endif
+
+#ifndef ONLY_SECOND_HALF
+extern "C" __global__ void __launch_bounds__(THREADS, 1) den_to_middle(Graph graph, Minibatch batch, History history) {
+  sweep<false>(graph, batch, history, Derivative{});
 }
 
 // Where the directions meet, and log Z. A block owns a sequence.
@@ -387,3 +391,4 @@ extern "C" __global__ void __launch_bounds__(THREADS) den_meet(Minibatch batch, 
     history.log_probs[n] = length == 0 ? 0 : square < INFINITY ? logs + log(overlap) : NAN;
   }
 }
+#endif

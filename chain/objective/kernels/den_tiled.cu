@@ -4,8 +4,9 @@
 // owns LANES sequences (x) of one block of ROWS rows (y), so a gather is a run of whole cache lines. The time goes
 // on memory traffic, so a thread loads 16 bytes at once, and the blocks are as tall as the registers then allow.
 //
-// A frame needs a sum over all states of the frame before, but only after its gathers. So the first thread block of
-// a launch adds up the parts that the previous launch left, while the others gather. They start after it, and wait.
+// A frame needs a sum over all states of the frame before, but only after its gathers. So one thread block of a launch
+// adds up the parts that the previous launch left, while the others gather and then wait. CUDA starts blocks in any
+// order, so roles go by ticket: the block that is waited for is the first to have started.
 #include "derivative.cuh"
 
 #define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
@@ -39,9 +40,17 @@ struct Workspace {
   float* entered;    // [2, state, sequence]: p[entry] * b, for frames of either parity
   float* leaked;     // [2, sequence]: initial . beta, for frames of either parity
   int* counts;       // [frame, pdf, count_column(sequence)]
+  unsigned* tickets;  // [tile of sequences]: zero between launches
 };
 
-__device__ __forceinline__ int part() { return blockIdx.x - 1; }  // negative for the thread block that adds up
+// Which part of the rows this thread block takes. Negative for the one that adds up.
+__device__ __forceinline__ int draw_part(const Workspace& work) {
+  __shared__ int ticket;
+  if (threadIdx.x == 0 && threadIdx.y == 0) ticket = atomicInc(work.tickets + blockIdx.y, gridDim.x - 1);
+  __syncthreads();
+  return ticket - 1;
+}
+
 __device__ __forceinline__ int first_sequence() { return LANES * (blockIdx.y * blockDim.x + threadIdx.x); }
 
 // A thread adds its counts in pairs, as 64-bit words. This order makes a warp's words adjacent.
@@ -76,11 +85,11 @@ __device__ __forceinline__ float4* scratch() {
 }
 
 // This thread's rows of matrix * vector, or zeros for a null vector. Returns their block, or -1 if it has none.
-__device__ __forceinline__ int multiply(const RowBlocks& matrix, const float* __restrict__ vector, int width, Lanes (&product)[ROWS]) {
+__device__ __forceinline__ int multiply(const RowBlocks& matrix, int part, const float* __restrict__ vector, int width, Lanes (&product)[ROWS]) {
   __shared__ int columns[STAGED_ENTRIES];
   float4* weights = scratch();
-  const bool shared = part() < matrix.num_long;
-  const int first = shared ? part() : matrix.num_long + (part() - matrix.num_long) * blockDim.y;
+  const bool shared = part < matrix.num_long;
+  const int first = shared ? part : matrix.num_long + (part - matrix.num_long) * blockDim.y;
   const int last = min(first + (shared ? 1 : int(blockDim.y)), matrix.num_blocks);
   const int block = shared ? first : first + threadIdx.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
   const int begin = matrix.offsets[min(block, last)], end = matrix.offsets[min(block + 1, last)];
@@ -119,9 +128,9 @@ __device__ __forceinline__ void inverse_totals(const Graph& graph, const Workspa
   FOR(j, LANES) scale[j] = 1 / scale[j];
 }
 
-__device__ __forceinline__ void write_partial(const Graph& graph, const Workspace& work, Lanes& sums) {
+__device__ __forceinline__ void write_partial(const Graph& graph, const Workspace& work, int part, Lanes& sums) {
   sum_over_y(sums);
-  if (threadIdx.y == 0) store(at(work.partial, graph, part()), sums);
+  if (threadIdx.y == 0) store(at(work.partial, graph, part), sums);
 }
 
 __device__ __forceinline__ void add_up(const Graph& graph, const Workspace& work, int num_parts, float* result) {
@@ -149,13 +158,15 @@ __device__ __forceinline__ void await(const float* sums, Lanes& v) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
   const int width = graph.width;
-  if (part() < 0) {
+  await_previous_kernel();
+  const int part = draw_part(work);
+  if (part < 0) {
     if (t > 0) add_up(graph, work, gridDim.x - 1, at(work.totals, graph, t));
     mark_pending(at(work.totals, graph, t + 1));
     return;
   }
   Lanes product[ROWS], scale, sums = {};
-  const int block = multiply(matrix, work.alphas + (long long)t * graph.num_states * width, width, product);
+  const int block = multiply(matrix, part, work.alphas + (long long)t * graph.num_states * width, width, product);
   await(at(work.totals, graph, t), scale);
   FOR(j, LANES) scale[j] = 1 / scale[j];
   const float *alphas = at(work.alphas, graph, t, graph.num_states), *emissions = at(work.emissions, graph, t, graph.num_pdfs);
@@ -178,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks m
       store(next + (first + i) * width, alpha[i]);
     }
   }
-  write_partial(graph, work, sums);
+  write_partial(graph, work, part, sums);
 }
 
 // The occupancies of one pdf. Rows that follow each other often share one, and then cost one atomic addition.
@@ -200,13 +211,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     den_backward(RowBlocks matrix, Graph graph, Workspace work, Minibatch batch, int t) {
   const int states = graph.num_states, width = graph.width;
   const bool last = t + 1 == batch.num_frames;
-  if (part() < 0) {
+  await_previous_kernel();
+  const int part = draw_part(work);
+  if (part < 0) {
     if (!last) add_up(graph, work, gridDim.x - 1, at(work.leaked, graph, t % 2));
     mark_pending(at(work.leaked, graph, (t + 1) % 2));
     return;
   }
   Lanes product[ROWS], scale, next_scale, shift = {}, sums = {};
-  const int block = multiply(matrix, last ? nullptr : work.entered + (long long)((t + 1) % 2) * states * width, width, product);
+  const int block = multiply(matrix, part, last ? nullptr : work.entered + (long long)((t + 1) % 2) * states * width, width, product);
   inverse_totals(graph, work, t, scale), inverse_totals(graph, work, t + 1, next_scale);
   if (!last) await(at(work.leaked, graph, t % 2), shift);
   FOR(j, LANES) {
@@ -256,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       if (BATCH * group + i + 1 == ROWS || __ldg(&matrix.pdfs[first + i + 1].y) != pdfs.y) loop_count.flush(counts + pdfs.y * width, width);
     }
   }
-  write_partial(graph, work, sums);
+  write_partial(graph, work, part, sums);
 }
 
 // The totals of time t, which no launch of den_forward follows.
@@ -268,7 +281,7 @@ extern "C" __global__ void den_last_totals(Graph graph, Workspace work, int num_
 extern "C" __global__ void den_start(RowBlocks matrix, Graph graph, Workspace work) {
   const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (i < (long long)graph.num_states * graph.width) work.alphas[i] = matrix.constants[i / graph.width].y;
-  if (i < graph.width) work.totals[i] = 1;
+  if (i < graph.width) work.totals[i] = 1, work.tickets[i] = 0;
 }
 
 // emissions = exp(output), transposed. A block (32, 8) owns a frame (x), PDFS_PER_BLOCK pdfs (y), 32 sequences (z).
