@@ -2,7 +2,8 @@
 
     python -m benchmarks [--graphs DIR] [--kaldi DIR] [--only PATTERN...] [--json FILE] [--plot FILE]
 
-The exit status is 1 if a result is wrong, a speed-up is below its "must", or a budget is not kept.
+The exit status is 1 unless every chosen row passed. A row fails if its result is wrong, its speed-up is below
+its "must", or its budget is not kept. One that was not measured, on either side, says so and does not pass.
 """
 
 import argparse
@@ -19,12 +20,14 @@ from typing import Any, TypeVar
 
 from benchmarks import objective, step
 from benchmarks.budgets import BUDGETS
-from benchmarks.case import Budget, Case, Setup
+from benchmarks.case import Budget, Case, NotMeasured, Setup
 from benchmarks.graphs import Graphs
 from chain.errors import ChainError
 from cudamatrix.device import select_device
 
 CASES = [*step.CASES, *objective.CASES]
+
+PASSED, FAILED, NOT_MEASURED = "passed", "failed", "not measured"
 
 Row = dict[str, Any]
 T = TypeVar("T", Case, Budget)
@@ -48,25 +51,23 @@ def main() -> int:
     wanted = [each for each in known if any(fnmatch(each.name, f"{start}*") for start in arguments.only)]
     if not wanted:
         raise ChainError(f"--only matches no case; they are {', '.join(each.name for each in known)}")
-    possible = [each for each in wanted if device.is_gpu or not each.needs_gpu]
     graphs = "synthetic" if arguments.graphs is None else "given"
     print(f"Device: {device.name}. Graphs: {graphs}.")
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(Graphs(arguments.graphs, Path(scratch)), arguments.kaldi, device, Path(scratch))
         titles = ["Case", *(title for title, _ in _COLUMNS.values())]
-        cases = _table(titles, [each for each in possible if isinstance(each, Case)], _time, setup)
+        cases = _table(titles, [each for each in wanted if isinstance(each, Case)], _time, setup)
         titles = ["Budget", "Measured", "At least", "At most"]
-        budgets = _table(titles, [each for each in possible if isinstance(each, Budget)], _check, setup)
-    if len(possible) < len(wanted):
-        print(f"\nSkipped {len(wanted) - len(possible)} cases that need a GPU.")
+        budgets = _table(titles, [each for each in wanted if isinstance(each, Budget)], _check, setup)
     if arguments.json:
         results = {"device": device.name, "graphs": graphs, "cases": cases, "budgets": budgets}
         arguments.json.write_text(json.dumps(results, indent=1))
     if arguments.plot:
         plot(cases, device.name.partition(" (")[0], arguments.plot)
-    if failed := [row["name"] for row in cases + budgets if not row["passed"]]:
-        print(f"\nFailed: {', '.join(failed)}")
-    return int(bool(failed))
+    for outcome in FAILED, NOT_MEASURED:
+        if names := [row["name"] for row in cases + budgets if row["outcome"] == outcome]:
+            print(f"\n{outcome.capitalize()}: {', '.join(names)}")
+    return int(any(row["outcome"] != PASSED for row in cases + budgets))
 
 
 def _parse() -> argparse.Namespace:
@@ -92,10 +93,6 @@ def _parse() -> argparse.Namespace:
             parser.error(f"{folder} is not a folder")
     if arguments.plot and not (arguments.kaldi and find_spec("matplotlib")):
         parser.error("--plot needs --kaldi, and matplotlib from the extra `plot`")
-    if arguments.kaldi and not (arguments.kaldi / "chain-time").exists():
-        print(
-            f"{arguments.kaldi} has no chain-time, so Kaldi's objective goes untimed; see docs/objective.md."
-        )
     return arguments
 
 
@@ -110,9 +107,12 @@ def _table(
     rows = []
     for item in items:
         try:
+            if item.needs_gpu and not setup.device.is_gpu:
+                raise NotMeasured("needs a GPU")
             row, cells = measure(item, setup)
-        except ChainError as error:
-            row, cells = {"passed": False, "failure": str(error)}, [f"FAILED: {error}"]
+        except (ChainError, NotMeasured) as error:
+            outcome = NOT_MEASURED if isinstance(error, NotMeasured) else FAILED
+            row, cells = {"outcome": outcome, "reason": str(error)}, [f"{outcome}: {error}"]
         rows.append({"name": item.name} | row)
         print(_line(item.name, cells), flush=True)
     return rows
@@ -127,14 +127,19 @@ def _time(case: Case, setup: Setup) -> tuple[Row, list[str]]:
         "speed_up": speed_up,
         "share_of_limit": result.limit_ms and result.limit_ms / result.ours_ms,
         "peak_gb": result.peak_bytes and result.peak_bytes / 1e9,
-        "passed": not (speed_up and case.must and speed_up < case.must),
+        "outcome": NOT_MEASURED if speed_up is None else PASSED if speed_up >= (case.must or 0) else FAILED,
     }
-    return row, ["" if row[key] is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items()]
+    blanks = {"kaldi_ms": NOT_MEASURED}
+    return row, [
+        blanks.get(key, "") if row[key] is None else form.format(row[key])
+        for key, (_, form) in _COLUMNS.items()
+    ]
 
 
 def _check(budget: Budget, setup: Setup) -> tuple[Row, list[str]]:
     value = budget.measure(setup)
-    row = {"value": value, "passed": (budget.least or -math.inf) <= value <= (budget.most or math.inf)}
+    kept = (budget.least or -math.inf) <= value <= (budget.most or math.inf)
+    row = {"value": value, "outcome": PASSED if kept else FAILED}
     return row, ["" if x is None else budget.form.format(x) for x in (value, budget.least, budget.most)]
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from benchmarks.case import median_ms
 from benchmarks.graphs import Graphs, read_graph
+from benchmarks.networks import NETWORKS
 from chain.nnet.xconfig.network import nnet_from_xconfig
 from chain.objective.options import ChainTrainingOptions
 from chain.trainer.averaging import Averager
@@ -33,8 +34,8 @@ def main() -> None:
         if ranks.size == 1:
             parser.error("start two or more ranks, with mpirun")
         device, graphs = select_device("optional", index=ranks.gpu), Graphs(args.graphs, Path(scratch))
-        nnet = nnet_from_xconfig(graphs.path("large", "network.xconfig").read_text())
         graph = read_graph(graphs.path("large", "den.fst"))
+        nnet = nnet_from_xconfig(NETWORKS["20M"].xconfig, variables={"num_targets": graph.num_pdfs})
         trainer = Trainer(nnet, graph, ChainTrainingOptions(xent_regularize=0.1), StepOptions(), device)
         whole = median_ms(device, Averager(trainer, ranks).average)
         state = {name: device.pinned(array.shape, array.dtype) for name, array in trainer.state().items()}

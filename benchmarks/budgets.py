@@ -3,12 +3,11 @@
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
-from importlib.util import find_spec
 
 from benchmarks.case import Budget, Setup
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
 from benchmarks.graphs import FRAMES
+from benchmarks.networks import NETWORKS
 from benchmarks.objective import torch_loss_over_call
 from benchmarks.step import INTERVAL, SUBSAMPLING, largest_gap, network, our_run, workload
 from chain.errors import ChainError
@@ -22,12 +21,12 @@ _PHONES, _WORDS = 50, 20_000  # which give a denominator graph of about large's 
 
 
 def peak_gigabytes(setup: Setup) -> float:
-    return our_run(NUM_SEQUENCES, setup).peak_bytes / 1e9
+    return (our_run("20M", NUM_SEQUENCES, setup, "auto").peak_bytes or 0) / 1e9
 
 
 def gap_from_fp32(setup: Setup) -> float:
     """The worst of several runs, each from its own random network."""
-    return max(_gap(network(setup, seed), setup) for seed in _SEEDS)
+    return max(_gap(network(setup, seed=seed), setup) for seed in _SEEDS)
 
 
 def gap_at_initial_rates(setup: Setup) -> float:
@@ -37,7 +36,7 @@ def gap_at_initial_rates(setup: Setup) -> float:
 
 def _gap(nnet: Nnet, setup: Setup) -> float:
     """The largest over the first 200 steps, between bf16's and fp32's mean objectives of an interval."""
-    work = replace(workload(NUM_SEQUENCES, setup), model=setup.scratch / "compared.raw")
+    work = replace(workload("20M", NUM_SEQUENCES, setup), model=setup.scratch / "compared.raw")
     write_model(work.model, nnet)
     runs = {
         name: work.run_ours(200 // INTERVAL, INTERVAL, f"--precision={name}") for name in ("bf16", "fp32")
@@ -49,17 +48,18 @@ def _gap(nnet: Nnet, setup: Setup) -> float:
 
 def seconds_to_first_step(setup: Setup) -> float:
     """From the start of the process to the end of that step."""
-    our_run(NUM_SEQUENCES, setup)  # fills the kernel cache
-    return workload(NUM_SEQUENCES, setup).run_ours(1, 1).first_seconds
+    our_run("20M", NUM_SEQUENCES, setup, "auto")  # fills the kernel cache
+    return workload("20M", NUM_SEQUENCES, setup).run_ours(1, 1).first_seconds
 
 
 def share_kept_by_chain_train(setup: Setup) -> float:
     """Of the step's frames per second, with the same network and tree, from a synthetic feature folder."""
-    frames, xconfig = NUM_SEQUENCES * FRAMES * SUBSAMPLING, setup.graphs.path("large", "network.xconfig")
+    frames, xconfig = NUM_SEQUENCES * FRAMES * SUBSAMPLING, setup.scratch / "network.xconfig"
+    xconfig.write_text(NETWORKS["20M"].xconfig)
     folders = write_corpus(setup.scratch / "corpus", _HOURS, num_phones=_PHONES, num_words=_WORDS)
     options = [
         f"--xconfig={xconfig}",
-        f"--tree-dir={xconfig.parent}",
+        f"--tree-dir={setup.graphs.path('large', 'tree').parent}",
         f"--minibatch-size={NUM_SEQUENCES}",
         f"--epochs={_STEPS * frames / (360_000 * _HOURS)}",
         "--flat-start-epochs=1",
@@ -68,16 +68,12 @@ def share_kept_by_chain_train(setup: Setup) -> float:
     done = subprocess.run([*CHAIN_TRAIN, *options, *folders], capture_output=True, text=True)
     if done.returncode:
         raise ChainError(f"chain-train exited with {done.returncode}: {done.stderr.splitlines()[-1]}")
-    benchmark = 1000 * frames / our_run(NUM_SEQUENCES, setup).step_ms
+    benchmark = 1000 * frames / our_run("20M", NUM_SEQUENCES, setup, "auto").step_ms
     return frames_per_second(setup.scratch / "corpus/exp") / benchmark
 
 
 BUDGETS = [
-    *(
-        Budget(f"budget/torch-loss/{clock}", partial(torch_loss_over_call, clock), "{:.0%}", most=1.1)
-        for clock in ("host", "gpu")
-        if find_spec("torch")
-    ),
+    Budget("budget/torch-loss", torch_loss_over_call, "{:.0%}", most=1.1),
     Budget("budget/gpu-memory", peak_gigabytes, "{:.2f} GB", most=6),
     Budget("budget/gap-from-fp32", gap_from_fp32, "{:.2%}", most=0.02),
     Budget("figure/gap-at-initial-rates", gap_at_initial_rates, "{:.2%}"),

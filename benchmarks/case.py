@@ -14,6 +14,10 @@ from cudamatrix.blas import gemm
 from cudamatrix.device import BFLOAT16, Device
 
 
+class NotMeasured(Exception):
+    """What a case lacks on this machine."""
+
+
 @dataclass(frozen=True)
 class Setup:
     graphs: Graphs

@@ -1,7 +1,8 @@
 """The benchmarks' graphs and examples: from a folder, or else synthetic ones that the toolkit builds.
 
-A folder has NAME/den.fst (or den.fst.xz) for each name of `RECIPES`. `large/` also has 128 examples of 50
-output frames in each of `EXAMPLES`, `network.xconfig`, and its `tree` and `0.trans_mdl`, over 346 phones.
+A folder has NAME/den.fst (or den.fst.xz) for each name of `RECIPES`. `large/` and `medium/` also have `tree`,
+`0.trans_mdl` and `phone_lm.fst`. Each of `EXAMPLES`, 128 examples of 50 output frames, is made from those
+unless the folder has it.
 """
 
 import lzma
@@ -15,8 +16,9 @@ from chain.egs.example import CHAIN_EXAMPLE, ChainExample, ExampleInput, Example
 from chain.egs.indexes import Indexes
 from chain.hmm.flat_tree import monophone_tree, tied_biphone_tree
 from chain.hmm.transition_model import TransitionModel
-from chain.io.fst import read_fst, write_fst
-from chain.io.stream import write_object
+from chain.hmm.tree import Tree
+from chain.io.fst import Fst, read_fst, write_fst
+from chain.io.stream import read_object, write_object
 from chain.io.table import TableWriter
 from chain.lang.topology import chain_topology
 from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm
@@ -56,15 +58,18 @@ class Graphs:
     def path(self, name: str, file: str) -> Path:
         """One of a graph's files, which is unpacked or built on first use."""
         made = self.scratch / name / file
-        if self.given is None:
-            if not made.parent.exists():
-                build(RECIPES[name], made.parent, with_examples=name == "large")
-            return made
-        packed = self.given / name / f"{file}.xz"
-        if not packed.exists():
-            return self.given / name / file
         made.parent.mkdir(exist_ok=True)
-        made.write_bytes(lzma.decompress(packed.read_bytes()))
+        if self.given and (self.given / name / file).exists():
+            return self.given / name / file
+        if made.exists():
+            return made
+        if file in EXAMPLES.values():
+            sources = (self.path(name, x) for x in ("tree", "0.trans_mdl", "phone_lm.fst", "den.fst"))
+            _write_examples(made, *sources)
+        elif self.given:
+            made.write_bytes(lzma.decompress((self.given / name / f"{file}.xz").read_bytes()))
+        else:
+            build(RECIPES[name], made.parent)
         return made
 
 
@@ -73,35 +78,54 @@ def read_graph(path: Path) -> DenominatorGraph:
     return DenominatorGraph(fst, int(fst.arcs["ilabel"].max(initial=0)), str(path))
 
 
-def build(recipe: Recipe, folder: Path, *, with_examples: bool) -> None:
+def build(recipe: Recipe, folder: Path) -> None:
     rng, phone_ids = np.random.default_rng(0), range(1, recipe.phones + 1)
     sentences, sets = _sentences(recipe, rng), [[phone] for phone in phone_ids]
     count = recipe.min_biphone_count
     tree = monophone_tree(sets) if count is None else tied_biphone_tree(sets, sentences, count, 0)
     model = TransitionModel.from_tree(tree, chain_topology(phone_ids))
     phone_lm = estimate_phone_lm(sentences, PhoneLmOptions(num_extra_lm_states=recipe.extra_lm_states))
-    den_fst = make_den_fst(tree, model, phone_lm)
-    folder.mkdir()
-    write_fst(folder / "den.fst", den_fst)
-    if not with_examples:
-        return
+    write_fst(folder / "phone_lm.fst", phone_lm)
+    write_fst(folder / "den.fst", make_den_fst(tree, model, phone_lm))
     write_object(folder / "tree", tree.write)
     write_object(folder / "0.trans_mdl", model.write)
-    num_pdfs, normalization = int(den_fst.arcs["ilabel"].max()), make_normalization_fst(den_fst)
-    (folder / "network.xconfig").write_text(_network(num_pdfs))
-    for kind, file in EXAMPLES.items():
-        opts = SupervisionOptions(left_tolerance=5, right_tolerance=5, frame_subsampling_factor=3)
-        compiler = ChunkCompiler(tree, model, normalization, opts, constrained=kind == "constrained")
-        with TableWriter(f"ark:{folder / file}", CHAIN_EXAMPLE) as writer:
-            for index, phones in enumerate(sentences[:NUM_EXAMPLES]):
-                lattice = PhoneLattice.from_alignment(phones, rng.integers(5, 15, len(phones)))
-                (fst,) = compiler.chunks(lattice, [FRAMES // 2], [FRAMES])
-                assert fst is not None, "the phone LM has seen every sentence"
-                if kind == "constrained":
-                    supervision = Supervision.constrained(fst, FRAMES, num_pdfs)
-                else:
-                    supervision = Supervision.per_sequence([fst], [FRAMES], num_pdfs)
-                writer.write(f"synthetic-{index}", _example(supervision, rng))
+
+
+def _write_examples(path: Path, tree: Path, model: Path, phone_lm: Path, den_fst: Path) -> None:
+    rng, lm, den = np.random.default_rng(0), read_fst(phone_lm), read_fst(den_fst)
+    num_pdfs, constrained = int(den.arcs["ilabel"].max()), path.name == EXAMPLES["constrained"]
+    compiler = ChunkCompiler(
+        read_object(tree, Tree.read),
+        read_object(model, TransitionModel.read),
+        make_normalization_fst(den),
+        SupervisionOptions(left_tolerance=5, right_tolerance=5, frame_subsampling_factor=3),
+        constrained=constrained,
+    )
+    with TableWriter(f"ark:{path}", CHAIN_EXAMPLE) as writer:
+        for index in range(NUM_EXAMPLES):
+            phones = _walk(lm, FRAMES, rng)
+            lattice = PhoneLattice.from_alignment(phones, rng.integers(5, 15, len(phones)))
+            (fst,) = compiler.chunks(lattice, [FRAMES // 2], [FRAMES])
+            assert fst is not None, "the phone LM allows what was drawn from it"
+            if constrained:
+                supervision = Supervision.constrained(fst, FRAMES, num_pdfs)
+            else:
+                supervision = Supervision.per_sequence([fst], [FRAMES], num_pdfs)
+            writer.write(f"synthetic-{index}", _example(supervision, rng))
+
+
+def _walk(lm: Fst, length: int, rng: np.random.Generator) -> np.ndarray:
+    """Phones drawn from a phone LM. A walk that comes to a dead end starts again."""
+    state = lm.start
+    phones: list[int] = []
+    while len(phones) < length:
+        arcs = lm.arcs[lm.offsets[state] : lm.offsets[state + 1]]
+        if len(arcs):
+            arc = arcs[np.argmin(arcs["weight"] - rng.gumbel(size=len(arcs)))]
+            state, phones = arc["nextstate"], [*phones, arc["ilabel"]]
+        else:
+            state, phones = lm.start, []
+    return np.array(phones, np.int32)
 
 
 def _sentences(recipe: Recipe, rng: np.random.Generator) -> list[np.ndarray]:
@@ -125,20 +149,3 @@ def _example(supervision: Supervision, rng: np.random.Generator) -> ChainExample
     features = rng.standard_normal((len(times), 40), np.float32)
     inputs = (ExampleInput("input", Indexes(times, 1, time_major=False), features),)
     return ChainExample(inputs, (ExampleOutput.from_supervision(supervision, None, 3),))
-
-
-def _network(num_pdfs: int) -> str:
-    """A 17-layer TDNN-F of the shape of Kaldi's LibriSpeech model."""
-    l2, strides = "l2-regularize=0.008", [1, 1, 1, 0] + [3] * 12
-    lines = ["input dim=40 name=input", f"relu-batchnorm-layer name=tdnn1 input=Append(-1,0,1) dim=1536 {l2}"]
-    for number, stride in enumerate(strides, start=2):
-        shape = f"dim=1536 bottleneck-dim=160 time-stride={stride}"
-        lines.append(f"tdnnf-layer name=tdnnf{number} {shape} bypass-scale=0.75 {l2}")
-    lines.append(f"linear-component name=prefinal-l dim=256 orthonormal-constraint=-1.0 {l2}")
-    for name, options in (
-        ("output", "include-log-softmax=false"),
-        ("output-xent", "learning-rate-factor=5.0"),
-    ):
-        lines.append(f"prefinal-layer name=prefinal-{name} input=prefinal-l big-dim=1536 small-dim=256 {l2}")
-        lines.append(f"output-layer name={name} dim={num_pdfs} l2-regularize=0.002 {options}")
-    return "\n".join(lines)

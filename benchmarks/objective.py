@@ -1,7 +1,7 @@
 """The denominator and the whole objective, beside Kaldi's. Each result is checked before it is timed.
 
 Both sides get Gaussian outputs of deviation 2 and a leak of 0.1, and are timed on the host from call to
-finished result. Kaldi's side is the program `chain-time`, which docs/objective.md describes.
+finished result. Kaldi's side is chain-time.cc, which docs/performance.md says how to build.
 """
 
 import json
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.case import Case, Result, Setup, gpu_seconds, median_ms
+from benchmarks.case import Case, NotMeasured, Result, Setup, gpu_seconds, median_ms
 from benchmarks.graphs import EXAMPLES, read_graph
 from chain.egs.example import CHAIN_EXAMPLE, read_chain_examples
 from chain.egs.merging import merge_examples
@@ -86,21 +86,13 @@ def objective(kind: str, how: str, setup: Setup) -> Result:
     )
 
 
-def torch_loss_over_call(clock: str, setup: Setup) -> float:
-    """The ratio of their times when called again and again, with no wait in between, as in training.
-
-    clock: "host" counts all of the work. "gpu" is what they add to a step whose host runs ahead.
-    """
+def torch_loss_over_call(setup: Setup) -> float:
+    """The ratio of their times on the GPU, which is what they add to a step whose host runs ahead."""
     device, graph = setup.device, read_graph(setup.graphs.path("large", "den.fst"))
     supervision, _ = _minibatch("unconstrained", setup)
     output = device.array(_scores(graph, supervision.num_sequences * supervision.frames_per_sequence))
-
-    def measure(work: Work) -> float:
-        if clock == "gpu":
-            return gpu_seconds(device, work, lead_gigabytes=400)
-        return median_ms(device, lambda: all(work() is not None for _ in range(20)), 7)
-
-    loss, call = (measure(make(graph, supervision, device, output)) for make in (_torch_loss, _call))
+    works = (make(graph, supervision, device, output) for make in (_torch_loss, _call))
+    loss, call = (gpu_seconds(device, work, lead_gigabytes=400) for work in works)
     return loss / call
 
 
@@ -137,6 +129,8 @@ def _prepared(graph: DenominatorGraph, supervision: Supervision, device: Device,
 
 
 def _torch_loss(graph: DenominatorGraph, supervision: Supervision, device: Device, output: Array) -> Work:
+    if not find_spec("torch"):
+        raise NotMeasured("needs PyTorch")
     import torch
 
     from chain.torch import ChainLoss
@@ -221,11 +215,7 @@ def _kaldi(folder: Path | None, *words: object) -> dict[str, float]:
 CASES = [
     *(Case(f"objective/{kind}", partial(objective, kind, "prepared"), 4, 10) for kind in EXAMPLES),
     *(Case(f"objective-call/{kind}", partial(objective, kind, "call"), 4, 10) for kind in EXAMPLES),
-    *(
-        [Case("torch-loss/unconstrained", partial(objective, "unconstrained", "torch"))]
-        if find_spec("torch")
-        else []
-    ),
+    Case("torch-loss/unconstrained", partial(objective, "unconstrained", "torch")),
     Case("denominator/large", partial(denominator, "large", 128, 50), 4, 10),
     Case("denominator/large-64", partial(denominator, "large", 64, 50)),
     Case("denominator/small", partial(denominator, "small", 128, 50), 5, 12),

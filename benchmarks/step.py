@@ -14,7 +14,8 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -22,12 +23,14 @@ import numpy as np
 
 from benchmarks.case import Case, Result, Setup
 from benchmarks.corpus import BIN
-from benchmarks.graphs import EXAMPLES, FRAMES
+from benchmarks.graphs import EXAMPLES, FRAMES, read_graph
+from benchmarks.networks import NETWORKS
 from chain.egs.example import CHAIN_EXAMPLE, read_chain_examples
 from chain.egs.merging import merge_examples
 from chain.errors import ChainError
 from chain.io.table import TableWriter
 from chain.nnet.model import write_model
+from chain.nnet.natural_gradient import INITIAL_REFRESHES
 from chain.nnet.nnet import Nnet
 from chain.nnet.nodes import ComponentNode
 from chain.nnet.xconfig.network import nnet_from_xconfig
@@ -37,7 +40,7 @@ OURS = (sys.executable, str(BIN / "nnet3-chain-train"))
 DISTINCT_MINIBATCHES = 40
 INTERVAL, OUR_INTERVALS, KALDI_INTERVALS = 40, 11, 3
 SUBSAMPLING = 3
-LEARNING_RATE = 0.00045  # with which each job of Kaldi's LibriSpeech recipe starts this network
+LEARNING_RATE = 0.00045  # with which each job of Kaldi's LibriSpeech recipe starts its network
 TOLERANCE = 0.05  # of our objective from Kaldi's; the precisions differ, and Kaldi's update is random
 
 _OPTIONS = (
@@ -60,7 +63,7 @@ class Run:
     step_ms: float
     first_seconds: float
     objectives: list[float]
-    peak_bytes: int
+    peak_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Workload:
         files = self.model, self.den_fst, f"scp,bg:{table}", self.folder / "trained.raw"
         words = [*program, *_OPTIONS, f"--print-interval={interval}", *map(str, files)]
         marks, log = [], []
-        with _MemoryWatch() as memory:
+        with nullcontext() if "--use-gpu=no" in program else _MemoryWatch() as memory:
             start = time.perf_counter()
             with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=env) as job:
                 for line in job.stderr or ():
@@ -101,13 +104,15 @@ class Workload:
         if job.returncode:
             raise ChainError(f"{shlex.join(program)} exited with {job.returncode}: {''.join(log[-3:])}")
         step = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]) if len(marks) > 1 else np.nan
-        return Run(1000 * step, marks[0][0] - start, [mark[2] for mark in marks], memory.peak_bytes)
+        return Run(
+            1000 * step, marks[0][0] - start, [mark[2] for mark in marks], memory.peak_bytes if memory else None
+        )
 
     def run_ours(self, intervals: int, interval: int, *options: str) -> Run:
         return self.run([*OURS, *options], intervals, interval)
 
-    def run_kaldi(self, kaldi_bin: Path, intervals: int, interval: int) -> Run:
-        program = str(kaldi_bin / "nnet3-chain-train"), "--cuda-use-tf32-compute=true"
+    def run_kaldi(self, kaldi_bin: Path, intervals: int, interval: int, *options: str) -> Run:
+        program = str(kaldi_bin / "nnet3-chain-train"), *options
         return self.run(program, intervals, interval, os.environ | {"OPENBLAS_NUM_THREADS": "1"})
 
 
@@ -136,25 +141,37 @@ class _MemoryWatch:
 
 
 @cache
-def network(setup: Setup, seed: int = 0, learning_rate: float | None = LEARNING_RATE) -> Nnet:
+def network(
+    setup: Setup, name: str = "20M", seed: int = 0, learning_rate: float | None = LEARNING_RATE
+) -> Nnet:
     """None leaves the rates of a new network, at which the objective has spikes, in Kaldi too."""
-    nnet = nnet_from_xconfig(setup.graphs.path("large", "network.xconfig").read_text(), seed)
+    graph, xconfig = NETWORKS[name]
+    num_pdfs = read_graph(setup.graphs.path(graph, "den.fst")).num_pdfs
+    nnet = nnet_from_xconfig(xconfig, seed, variables={"num_targets": num_pdfs})
     if learning_rate is not None:
         nnet.set_learning_rate(learning_rate)
     return nnet
 
 
 @cache
-def workload(num_sequences: int, setup: Setup) -> Workload:
-    (folder := setup.scratch / f"step-{num_sequences}").mkdir()
-    write_model(folder / "0.raw", network(setup))
-    den_fst, examples = (setup.graphs.path("large", file) for file in ("den.fst", EXAMPLES["constrained"]))
+def workload(name: str, num_sequences: int, setup: Setup) -> Workload:
+    (folder := setup.scratch / f"step-{name}-{num_sequences}").mkdir()
+    write_model(folder / "0.raw", network(setup, name))
+    den_fst, examples = (
+        setup.graphs.path(NETWORKS[name].graph, x) for x in ("den.fst", EXAMPLES["constrained"])
+    )
     return Workload.create(folder / "0.raw", den_fst, examples, num_sequences, folder)
 
 
 @cache
-def our_run(num_sequences: int, setup: Setup) -> Run:
-    return workload(num_sequences, setup).run_ours(OUR_INTERVALS, INTERVAL)
+def our_run(name: str, num_sequences: int, setup: Setup, precision: str) -> Run:
+    return workload(name, num_sequences, setup).run_ours(OUR_INTERVALS, INTERVAL, f"--precision={precision}")
+
+
+@cache
+def _kaldi_run(name: str, num_sequences: int, setup: Setup) -> Run | None:
+    work, tf32 = workload(name, num_sequences, setup), "--cuda-use-tf32-compute=true"
+    return work.run_kaldi(setup.kaldi, KALDI_INTERVALS, INTERVAL, tf32) if setup.kaldi else None
 
 
 def largest_gap(ours: Run, reference: Run) -> float:
@@ -162,15 +179,25 @@ def largest_gap(ours: Run, reference: Run) -> float:
     return max(abs(a / b - 1) for a, b in zip(ours.objectives, reference.objectives, strict=False))
 
 
-def step(num_sequences: int, setup: Setup) -> Result:
-    ours = our_run(num_sequences, setup)
-    limit_ms = num_sequences * _flops_of_a_sequence(network(setup)) / setup.flops_per_ms
-    if setup.kaldi is None:
-        return Result(ours.step_ms, None, limit_ms, ours.peak_bytes)
-    kaldi = workload(num_sequences, setup).run_kaldi(setup.kaldi, KALDI_INTERVALS, INTERVAL)
+def step(name: str, num_sequences: int, precision: str, setup: Setup) -> Result:
+    result = _beside(our_run(name, num_sequences, setup, precision), _kaldi_run(name, num_sequences, setup))
+    limit_ms = num_sequences * _flops_of_a_sequence(network(setup, name)) / setup.flops_per_ms
+    return replace(result, limit_ms=limit_ms if precision == "auto" else None)
+
+
+def step_on_one_core(name: str, num_sequences: int, setup: Setup) -> Result:
+    """Kaldi trains on one core. The first interval holds the natural gradient's costlier minibatches."""
+    work, counts = workload(name, num_sequences, setup), (2, INITIAL_REFRESHES + 2, "--use-gpu=no")
+    ours = work.run([*OURS, counts[2]], *counts[:2], os.environ | {"OMP_NUM_THREADS": "1"})
+    return _beside(ours, work.run_kaldi(setup.kaldi, *counts) if setup.kaldi else None)
+
+
+def _beside(ours: Run, kaldi: Run | None) -> Result:
+    if kaldi is None:
+        return Result(ours.step_ms, peak_bytes=ours.peak_bytes)
     if not (gap := largest_gap(ours, kaldi)) <= TOLERANCE:
         raise ChainError(f"our objectives are {ours.objectives}, but Kaldi's {kaldi.objectives}")
-    return Result(ours.step_ms, kaldi.step_ms, limit_ms, ours.peak_bytes, gap)
+    return Result(ours.step_ms, kaldi.step_ms, peak_bytes=ours.peak_bytes, error=gap)
 
 
 def _flops_of_a_sequence(nnet: Nnet) -> int:
@@ -184,4 +211,11 @@ def _flops_of_a_sequence(nnet: Nnet) -> int:
     )
 
 
-CASES = [Case(f"step/{count}", partial(step, count), 5, 12) for count in (128, 64)]
+CASES = [
+    Case("step/20M-128", partial(step, "20M", 128, "auto"), 5, 20),
+    Case("step/20M-64", partial(step, "20M", 64, "auto"), 5, 20),
+    Case("step/5M-64", partial(step, "5M", 64, "auto"), 5, 25),
+    Case("step/cnn-128", partial(step, "cnn", 128, "auto"), 5, 20),
+    Case("step/20M-128-tf32", partial(step, "20M", 128, "tf32")),
+    Case("one-core/step-5M-16", partial(step_on_one_core, "5M", 16), needs_gpu=False),
+]
