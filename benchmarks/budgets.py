@@ -62,7 +62,6 @@ def share_kept_by_chain_train(setup: Setup) -> float:
         f"--tree-dir={setup.graphs.path('large', 'tree').parent}",
         f"--minibatch-size={NUM_SEQUENCES}",
         f"--epochs={_STEPS * frames / (360_000 * _HOURS)}",
-        "--flat-start-epochs=1",
         "--initial-learning-rate=0.00025",
     ]
     done = subprocess.run([*CHAIN_TRAIN, *options, *folders], capture_output=True, text=True)

@@ -2,13 +2,12 @@
 
     python -m benchmarks.precision data/train data/lang --epochs=2
 
-Options that this script does not know go to chain-train. The runs share one flat-start model, and so their
-tree and supervision. A control run, in fp32 with the xent weight changed by one part in a million, shows how
-far training drifts with no loss of precision. The exit status is 1 if bf16 is ever over 2% from fp32.
+Options that this script does not know go to chain-train. The runs have the same tree and supervision. A
+control run, in fp32 with the xent weight changed by one part in a million, shows how far training drifts with
+no loss of precision. The exit status is 1 if bf16 is ever over 2% from fp32.
 """
 
 import argparse
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -47,9 +46,7 @@ def main() -> int:
     means = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, settings in RUNS.items():
-            folder, shared = Path(scratch, name), Path(scratch, "fp32/flat_start")
-            if shared.exists():
-                shutil.copytree(shared, folder / shared.name)
+            folder = Path(scratch, name)
             words = [*CHAIN_TRAIN, "--use-gpu=yes", *options, *settings, args.data_dir, args.lang_dir]
             if status := subprocess.run([*words, str(folder)]).returncode:
                 return status

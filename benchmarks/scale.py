@@ -16,14 +16,13 @@ from pathlib import Path
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
 
 _OPTIONS = "--dim=128 --bottleneck-dim=32 --layers=4 --leaves=200 --minibatch-size=64 --held-out=20"
-_FLAT_START_HOURS = 2
 
 
 def measure(folder: Path, hours: float, trained_hours: float, options: list[str]) -> tuple[float, float]:
     """The whole command's peak resident memory in MB, and the speed of its training stage."""
     folders = write_corpus(folder, hours, num_phones=20, num_words=200)
-    epochs = f"--epochs={trained_hours / hours}", f"--flat-start-epochs={_FLAT_START_HOURS / min(hours, 50)}"
-    with subprocess.Popen([*CHAIN_TRAIN, *_OPTIONS.split(), *epochs, *options, *folders]) as process:
+    epochs = f"--epochs={trained_hours / hours}"
+    with subprocess.Popen([*CHAIN_TRAIN, *_OPTIONS.split(), epochs, *options, *folders]) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("chain-train failed")

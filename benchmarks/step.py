@@ -105,7 +105,10 @@ class Workload:
             raise ChainError(f"{shlex.join(program)} exited with {job.returncode}: {''.join(log[-3:])}")
         step = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]) if len(marks) > 1 else np.nan
         return Run(
-            1000 * step, marks[0][0] - start, [mark[2] for mark in marks], memory.peak_bytes if memory else None
+            1000 * step,
+            marks[0][0] - start,
+            [mark[2] for mark in marks],
+            memory.peak_bytes if memory else None,
         )
 
     def run_ours(self, intervals: int, interval: int, *options: str) -> Run:
