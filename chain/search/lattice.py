@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chain.io.fst import offsets_of
+from chain.io.lattice import CompactLattice
 from chain.search.weights import Weights
 from cudamatrix.jit import jit
 
@@ -40,6 +42,39 @@ class Lattice:
         rank = np.argsort(order)
         links["source"], links["target"] = rank[links["source"]], rank[links["target"]]
         return cls(links[np.argsort(links["source"], kind="stable")], final[order], is_complete)
+
+    @classmethod
+    def from_compact(cls, lattice: CompactLattice, is_complete: bool) -> "Lattice":
+        """From one whose states are in topological order. An arc's first link takes its word and costs."""
+        fst, last = lattice.fst, lattice.fst.num_states
+        ends = np.flatnonzero(fst.final < np.inf)
+        source = np.concatenate([fst.sources, ends])
+        order = np.argsort(source, kind="stable")
+
+        def column(on_arcs: np.ndarray, at_ends: np.ndarray | int) -> np.ndarray:
+            return np.concatenate([on_arcs, np.broadcast_to(at_ends, len(ends))])[order]
+
+        strings = column(np.arange(fst.num_arcs), fst.num_arcs + ends)
+        lengths = np.diff(lattice.string_offsets)[strings]
+        bounds = offsets_of(np.maximum(lengths, 1))
+        links, firsts = np.zeros(bounds[-1], LINK), bounds[:-1]
+        links["target"] = last + 1 + np.arange(len(links))
+        links["source"] = links["target"] - 1
+        links["source"][firsts] = source[order]
+        links["target"][bounds[1:] - 1] = column(fst.arcs["nextstate"], last)
+        links["word"][firsts] = column(fst.arcs["olabel"], 0)
+        links["graph"][firsts] = column(fst.arcs["weight"], fst.final[ends])
+        links["acoustic"][firsts] = column(lattice.acoustic, lattice.final_acoustic[ends])
+        steps = np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
+        ids = lattice.strings[np.repeat(lattice.string_offsets[strings], lengths) + steps]
+        links["transition_id"][np.repeat(firsts, lengths) + steps] = ids
+        used = np.zeros(last + 1 + len(links), bool)
+        used[0] = used[links["target"]] = True
+        number = np.cumsum(used) - 1
+        links["source"], links["target"] = number[links["source"]], number[links["target"]]
+        final = np.full(number[-1] + 1, np.inf, np.float32)
+        final[number[last]] = 0
+        return cls.from_links(links, final, is_complete)
 
     def best_path(self, weights: Weights) -> np.ndarray:
         """Its links (LINK), in order."""

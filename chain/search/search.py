@@ -153,7 +153,12 @@ class Search:
         _prune(self._tokens, self._links, self._cursor, totals - totals.min(), self._lattice_beam)
         final = np.full(self._cursor[_TOKENS], np.inf, np.float32)
         final[self._cursor[_FIRST] :] = self._final_costs() if is_complete else 0
-        return Lattice.from_links(self._links[: self._cursor[_LINKS]], final, is_complete)
+        links = self._links[: self._cursor[_LINKS]]
+        if self._graph.lookahead is None:  # the made-up first link says nothing
+            links, final = links[1:], final[1:]
+            links["source"] -= 1
+            links["target"] -= 1
+        return Lattice.from_links(links, final, is_complete)
 
     @property
     def _newest(self) -> np.ndarray:

@@ -4,7 +4,7 @@ A new state is a set of entries, one for each old state that the words so far ca
 what its best path holds beyond what the new arcs have already said: a graph cost, an acoustic cost and a
 string of transition-ids. To expand a state, follow links without words from its entries, and group the links
 with a word by that word. Each group makes an arc, which takes the group's least cost and its strings' common
-prefix, to the set of what remains. Sets are told apart by a 64-bit hash, with costs rounded to `_QUANTUM`.
+prefix, to the set of what remains. Sets are told apart by a 64-bit hash, with costs rounded to `QUANTUM`.
 
 The lowest old state of a set rises along every arc. Expanding sets in that order finds each one's best cost
 from the start before it is expanded, so a link is followed only if the best path through it is within the
@@ -21,7 +21,7 @@ from chain.io.lattice import CompactLattice
 from chain.search.lattice import Lattice
 from cudamatrix.jit import jit
 
-_QUANTUM = 1 / 1024
+QUANTUM = 1 / 1024
 _WORK_PER_LINK, _SPARE_WORK = 100, 200_000  # old states visited and transition-ids copied
 _ROUNDING = 1e-3  # keeps the best path whatever the order of summation
 
@@ -205,7 +205,7 @@ def _divide(group: list[_Entry], pool: list[int]) -> tuple[_Entry, list[_Entry],
     for entry in group:
         graph, acoustic = entry.graph - best.graph, entry.acoustic - best.acoustic
         rest.append(_Entry(entry.state, graph, acoustic, entry.start + shared, entry.end))
-        for value in (~entry.state, round(graph / _QUANTUM), round(acoustic / _QUANTUM)):
+        for value in (~entry.state, round(graph / QUANTUM), round(acoustic / QUANTUM)):
             digest = mix(digest, value)
         for place in range(entry.start + shared, entry.end):
             digest = mix(digest, pool[place])
