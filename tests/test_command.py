@@ -63,6 +63,16 @@ def test_the_first_argument_may_be_optional(calls):
     assert tool.usage() == "tool [options] [GRAPH] FOLDER"
 
 
+def test_a_list_takes_one_or_more_arguments(calls):
+    @command("tool", example="tool a b")
+    def tool(text: list[Path], out: str) -> None:
+        calls.append((text, out))
+
+    assert [tool(words) for words in (["a", "o"], ["a", "b", "o"], ["o"])] == [0, 0, 1]
+    assert calls == [([Path("a")], "o"), ([Path("a"), Path("b")], "o")]
+    assert tool.usage() == "tool [options] TEXT... OUT"
+
+
 def test_arguments_and_options_in_kaldis_spellings(main, calls):
     words = [
         "--binary=False",

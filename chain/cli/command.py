@@ -5,9 +5,10 @@
         '''The description that --help shows.'''
 
 Positional parameters are the command's arguments: a `Path` is a literal file name and a `str` is passed as
-typed. A first parameter of type `str | None` with no default may be left out. Each keyword-only parameter is
-an options class (`chain.options`), with its own defaults if it has a default. The exit status is the returned
-value, 1 for a usage error, 255, as Kaldi's, for any other, and 128 plus its number after a signal.
+typed. A first parameter of type `str | None` with no default may be left out, and one of type `list[Path]`
+takes one or more arguments. Each keyword-only parameter is an options class (`chain.options`), with its own
+defaults if it has a default. The exit status is the returned value, 1 for a usage error, 255, as Kaldi's, for
+any other, and 128 plus its number after a signal.
 """
 
 import difflib
@@ -144,6 +145,7 @@ class Command:
             values = read_config(standard.config) | values
             standard = with_options(standard, values)
         self._check_names(values)
+        arguments = self._with_list(arguments)
         groups = {name: with_options(opts, values) for name, opts in self._groups().items()}
         if not self._accepts(len(arguments) + self._omits_first(len(arguments))):
             if words:
@@ -177,17 +179,25 @@ class Command:
             return False
         return True
 
+    def _with_list(self, arguments: list[Any]) -> list[Any]:
+        """The arguments, with those that a `list[Path]` parameter takes as one."""
+        kinds = [parameter.annotation for parameter in self._arguments()]
+        if list[Path] not in kinds or len(arguments) < len(kinds):
+            return arguments
+        first = kinds.index(list[Path])
+        end = first + 1 + len(arguments) - len(kinds)
+        return [*arguments[:first], arguments[first:end], *arguments[end:]]
+
     def _omits_first(self, count: int) -> bool:
         parameters = self._arguments()
         return count == len(parameters) - 1 and _may_be_left_out(parameters[0])
 
-    def _convert(self, arguments: list[Any]) -> list[str | Path | None]:
+    def _convert(self, arguments: list[Any]) -> list[Any]:
         hints = typing.get_type_hints(self.function)
         names = [parameter.name for parameter in self._arguments()]
         names += names[-1:] * len(arguments)
         return [
-            parse_path(word, name.upper()) if hints[name] in (Path, Path | None) else word
-            for word, name in zip(arguments, names, strict=False)
+            _as_type(word, hints[name], name.upper()) for word, name in zip(arguments, names, strict=False)
         ]
 
     def _check_names(self, values: dict[str, str]) -> None:
@@ -253,6 +263,12 @@ def _split_words(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return values, [word for word in spelled if not word.startswith("--")] + words[end + 1 :]
 
 
+def _as_type(word: Any, kind: Any, role: str) -> Any:
+    if kind == list[Path]:
+        return [parse_path(name, role) for name in word]
+    return parse_path(word, role) if kind in (Path, Path | None) else word
+
+
 def _may_be_left_out(parameter: inspect.Parameter) -> bool:
     """Whether this is an optional argument before the required ones."""
     return parameter.default is parameter.empty and parameter.annotation == str | None
@@ -262,6 +278,8 @@ def _placeholder(parameter: inspect.Parameter) -> str:
     name = parameter.name.upper()
     if parameter.kind == parameter.VAR_POSITIONAL:
         return f"[{name}...]"
+    if parameter.annotation == list[Path]:
+        return f"{name}..."
     return name if parameter.default is parameter.empty and not _may_be_left_out(parameter) else f"[{name}]"
 
 

@@ -6,7 +6,7 @@ what it costs beyond the best of them. The new model backs off exactly, and is i
 result is a state of the lattice, such a set and a state of the new model, told apart by a 64-bit hash.
 
 Nothing is pruned, and the result is that of Kaldi's `lattice-lmrescore --lm-scale=-1` and then
-`lattice-lmrescore-const-arpa`. Where those drop a path that either model cannot make, it costs NEVER here.
+`lattice-lmrescore-const-arpa`. But a word that either model cannot give costs NEVER here.
 """
 
 import heapq
