@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from chain.data.corruption import Sounds, compact, corrupt, read_noises, telepho
 from chain.data.data_dir import DataDir, Utterance
 from chain.data.problems import Kind, Problem, Severity
 from chain.errors import ChainError
-from chain.feat.audio import Audio, read_audio, read_content, resample
+from chain.feat.audio import Audio, audio_seconds, read_audio, read_content, resample
 from chain.feat.mfcc import MfccOptions, compute_mfcc
 from chain.io.background import ordered_map
 from chain.io.holders import MATRIX
@@ -34,7 +35,7 @@ SAMPLE_SIZE = 64  # utterances that decide the sample rate, and that babble is m
 
 _BABBLE_SECONDS = 8
 _SAMPLE_STEP, _MAX_SAMPLE_BYTES = 16, 1 << 28
-_MAX_WORKERS, _BYTES_PER_WORKER, _BYTES_OF_A_PIPE = 32, 1 << 20, 1 << 16
+MAX_WORKERS, _BYTES_PER_WORKER, _BYTES_OF_A_PIPE = 32, 1 << 20, 1 << 16
 
 UNREADABLE = Kind(
     "unreadable utterances", "relative paths start at the current folder, and a command ends in |"
@@ -140,7 +141,7 @@ class AudioReader:
     def _pool(self) -> Workers:
         """A process takes a while to start, so each must have some work."""
         if self._workers is None:
-            most, names = min(num_threads(), _MAX_WORKERS), {f"{u.audio}" for u in self._utterances}
+            most, names = min(num_threads(), MAX_WORKERS), {f"{u.audio}" for u in self._utterances}
             size = 0
             for name in names:
                 size += os.path.getsize(name) if os.path.isfile(name) else _BYTES_OF_A_PIPE
@@ -164,6 +165,14 @@ class AudioReader:
         noises = read_noises(noisy.noise_dir, rate, rng, self._pool) if noisy.noise_dir else ()
         voices = (resample(clip.samples, clip.rate, rate) for clip in self.sample(_BABBLE_SECONDS))
         return Sounds(tuple(map(compact, voices)), noises)
+
+
+def measure(name: str) -> float | str:
+    """A file's seconds, or why it cannot be read."""
+    try:
+        return audio_seconds(Path(name)) or "it holds no samples"
+    except ChainError as error:
+        return str(error)
 
 
 def random_sample(utterances: list[Utterance]) -> list[Utterance]:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -105,6 +106,12 @@ def audio_blocks(name: Name, *, channel: int | None = None) -> Iterator[Audio]:
     is_in_archive = (locate(name) or (None, 0))[1] > 0
     with _open(name, None) if is_in_archive else open_input(name) as file:
         yield from _blocks(file, name, channel, _BLOCK if file.seekable() else None, 0)
+
+
+def audio_seconds(path: Path) -> float:
+    """As the file gives it. One that does not, such as a browser's recording, is decoded."""
+    with open_input(path) as file, open_media(file, str(path), path.suffix) as media:
+        return media.seconds or sum(block.shape[1] for block in media.blocks(_BLOCK)) / max(media.rate, 1)
 
 
 def read_content(name: Name) -> bytes | None:

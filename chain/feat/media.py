@@ -71,6 +71,12 @@ class Media:
         elif decoder.name == "flac":
             decoder.options = {"err_detect": "crccheck+explode"}
 
+    @property
+    def seconds(self) -> float:
+        """0 if it is not known without decoding."""
+        has_steady_rate = self._format in ("caf", "w64", "gsm", "g722")
+        return (self._container.duration or 0) / av.time_base if has_steady_rate else self._stated_seconds()
+
     def blocks(self, size: int, start: int = 0) -> Iterator[np.ndarray]:
         """float32 (channels, about `size`) on the scale of 16-bit integers, from the second `start` on.
 

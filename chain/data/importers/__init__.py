@@ -1,0 +1,1 @@
+"""Recordings and transcripts, as people keep them, to data folders."""
