@@ -40,7 +40,7 @@ TOO_SHORT = Kind("utterances too short for their words", "check their transcript
 @dataclass(frozen=True)
 class CheckOptions:
     resample: bool = option(False, "Accept audio below the model's sample rate")
-    channel: int | None = None
+    channel: int | None = option(None, "Read only this channel, from 0. Default: those with sound", minimum=0)
     max_skipped: float = option(
         0.1, "Stop if over this share of utterances is unusable", minimum=0, maximum=1
     )
@@ -82,7 +82,6 @@ def check_data(
     perturb: Callable[[DataDir], DataDir] | None = None,
     keep: Callable[[Utterance, np.ndarray], None] | None = None,
     seed: int = 0,
-    prefer_audio: bool = False,
     report: Path | None = None,
 ) -> CheckedData:
     """Log each kind of problem once, and list the skipped utterances in `report`. Raise if there are many.
@@ -96,7 +95,7 @@ def check_data(
     with ExitStack() as stack:
         data = origins.with_own_archive(data if channel is None else data.with_channel(channel))
         reader = stack.enter_context(closing(AudioReader(data)))
-        prefer_audio = prefer_audio or perturb is not None or opts.channel is not None
+        prefer_audio = perturb is not None or opts.channel is not None
         source = choose_source(data, front_end.mfcc, feature_dim, reader, origins, prefer_audio)
         data, front_end = source.data, dataclasses.replace(front_end, mfcc=source.mfcc)
         check_feature_dim(source.dim, feature_dim, front_end)

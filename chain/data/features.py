@@ -4,23 +4,18 @@ import dataclasses
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from chain.data.corruption import Sounds
-from chain.data.data_dir import DataDir, Utterance
-from chain.data.reading import AudioReader, AudioTask, copy_features, read_features
+from chain.data.data_dir import Utterance
 from chain.errors import ChainError, DataError
-from chain.feat.audio import Audio
 from chain.feat.cmvn import apply_cmvn, apply_online_cmvn, cmvn_stats
 from chain.feat.front_end import FrontEnd, IvectorArchive
 from chain.feat.ivector import PERIOD, IvectorExtractor
-from chain.feat.mfcc import MfccOptions
 from chain.io.background import ordered_map
 from cudamatrix.threads import num_threads
 
@@ -77,7 +72,10 @@ class RawFeatures:
         )
 
     def speaker_stats(self) -> dict[str, np.ndarray]:
-        return _totals(self.map(lambda u, features: (u.speaker, cmvn_stats(features))))
+        totals: dict[str, np.ndarray] = {}
+        for speaker, stats in self.map(lambda u, features: (u.speaker, cmvn_stats(features))):
+            totals[speaker] = stats + totals.get(speaker, 0)
+        return totals
 
     def with_global_stats(self, front_end: FrontEnd) -> FrontEnd:
         """The front end, with statistics from this training set if it normalises online and has none yet."""
@@ -113,53 +111,3 @@ def network_input(
             features, cmvn_stats(features) if speaker_stats is None else speaker_stats, cmvn.opts
         )
     return NetworkInput(utterance, features, ivectors)
-
-
-def _totals(entries: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    totals: dict[str, np.ndarray] = {}
-    for speaker, stats in entries:
-        totals[speaker] = stats + totals.get(speaker, 0)
-    return totals
-
-
-# The functions below read the data a second time. They go once their callers take features from the check.
-
-
-def _read_again(data: DataDir, mfcc: MfccOptions | None, seed: int) -> RawFeatures:
-    raw, copies = RawFeatures(), {u.key: u for u in data.utterances}
-    if data.has_features or mfcc is None:
-        for utterance in data.utterances:
-            raw.add(utterance, read_features(utterance))
-        return raw
-    with closing(AudioReader(data)) as reader:
-        for reading in reader.read(data, AudioTask(mfcc, seed, may_upsample=True)):
-            if not reading.is_usable:
-                raise DataError(f"{reading.key}: {reading.problems[0].detail}")
-            for key, features in reading.features.items():
-                raw.add(copies[key], features)
-    return raw
-
-
-def map_features(
-    function: Callable[[Utterance, np.ndarray], T], data: DataDir, mfcc: MfccOptions | None, seed: int
-) -> Iterator[T]:
-    return _read_again(data, mfcc, seed).map(function)
-
-
-def network_inputs(data: DataDir, front_end: FrontEnd, seed: int = 0) -> Iterator[NetworkInput]:
-    return _read_again(data, front_end.mfcc, seed).network_inputs(front_end)
-
-
-def speaker_stats(data: DataDir, mfcc: MfccOptions | None, seed: int) -> dict[str, np.ndarray]:
-    return _read_again(data, mfcc, seed).speaker_stats()
-
-
-def with_global_stats(data: DataDir, front_end: FrontEnd, seed: int = 0) -> FrontEnd:
-    if front_end.cmvn.mode != "online" or front_end.cmvn.global_stats is not None:
-        return front_end
-    return _read_again(data, front_end.mfcc, seed).with_global_stats(front_end)
-
-
-def features_from_audio(utterance: Utterance, audio: Audio, mfcc: MfccOptions, seed: int) -> np.ndarray:
-    segment = Audio(audio.segment(utterance.start, utterance.end), audio.rate)
-    return copy_features([utterance], segment, mfcc, seed, Sounds())[utterance.key]

@@ -206,10 +206,10 @@ def features_checksum(features: np.ndarray) -> int:
 def compute_features(utterance: Utterance, mfcc: MfccOptions, seed: int) -> np.ndarray:
     """The raw features of one checked utterance on its own. Only its range of the recording is read."""
     audio = read_audio(f"{utterance.audio}", utterance.start, utterance.end, channel=utterance.channel)
-    return copy_features([utterance], audio, mfcc, seed, Sounds())[utterance.key]
+    return _copy_features([utterance], audio, mfcc, seed, Sounds())[utterance.key]
 
 
-def copy_features(
+def _copy_features(
     copies: list[Utterance], audio: Audio, mfcc: MfccOptions, seed: int, sounds: Sounds
 ) -> dict[str, np.ndarray]:
     """Of the copies of the utterance that is `audio`. Speed s plays the samples s times as fast."""
@@ -257,7 +257,7 @@ def _read_recording(task: AudioTask, sounds: Sounds, recording: _Recording) -> l
         readings.append(reading := _inspect_audio(copies, audio, task))
         if task.wants_features and reading.is_usable:
             segment = Audio(audio.segment(copies[0].start, copies[0].end), audio.rate)
-            reading.features = copy_features(copies, segment, task.mfcc, task.seed, sounds)
+            reading.features = _copy_features(copies, segment, task.mfcc, task.seed, sounds)
     return readings
 
 

@@ -20,7 +20,7 @@ from chain.feat.front_end import FrontEnd
 from chain.text.normalize import TextOptions
 from support.audio import sound, write_files
 
-WRITTEN = ['"Good day, Ann', "It\u2019s 2; café?", 'Say "no" now', "Well | fine"]
+WRITTEN = ['"Good day, Ann', "It\u2019s 2; café?", 'Say "no" now', "<b>Well</b> | fine"]
 SAID = ["good day ann", "it's two café", "say no now", "well fine"]
 NAMES = ["a", "b", "c 1", "d"]
 ROWS = list(zip(NAMES, WRITTEN, strict=True))
@@ -109,8 +109,10 @@ def test_tables_read_as_a_spreadsheet_wrote_them(tmp_path_factory, cells, separa
 def test_subtitles_textgrids_and_labels_give_segments(tmp_path):
     source = record(tmp_path / "talks", *(f"{name}.flac" for name in "abcde"), seconds=3)
     files = {
-        "a.en.srt": ["1", "00:00:00,500 --> 00:00:01,250", "<i>One,", "two</i>", "", "2"]
-        + ["00:00:02,000 --> 00:00:02,500", "[Music]"],  # noqa: RUF005
+        "a.en.srt": [
+            "1\n00:00:00,500 --> 00:00:01,250\n<i>One,\ntwo</i>\n",
+            "2\n00:00:02,000 --> 00:00:02,500\n[Music]",
+        ],
         "b.vtt": [
             "WEBVTT",
             "",
@@ -218,7 +220,7 @@ def test_what_cannot_be_used_is_counted_by_name(tmp_path, run):
         "1 recordings whose path",
     ):
         assert expected in log
-    assert f"{source}/list.csv:7 transcripts whose" in (tmp_path / "out/skipped.txt").read_text()
+    assert "list.csv:7 transcripts whose" in (tmp_path / "out/skipped.txt").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`chain-import`: a source's entries, checked, normalised and split, as data folders."""
 
 import dataclasses
+import html
 import logging
 import math
 import os
@@ -34,6 +35,7 @@ SPLITS = ("train", "dev", "test")
 _FILES = [
     f"{split}/{name}" for split in SPLITS for name in ("wav.scp", "text", "utt2spk", "spk2utt", "segments")
 ]
+_MARKUP = re.compile(r"</?(b|i|u|em|strong|p|br|span|font)( [^<>]*|/)?>|\x1b\[[0-9;]*m")  # HTML, colours
 _FILES_PER_WORKER = 1000
 _SECONDS_PER_WORD = 0.4  # for a command's audio, which is not run here
 _MAX_SPEAKER_CHARACTERS = 40
@@ -85,6 +87,8 @@ def import_corpus(
         usable = _distinct(list(_usable(entries, lengths, problems)), problems)
         usable = list(_with_words(usable, normalizer if opts.normalize else None, problems))
         normalizer.report(source)
+        top = os.path.join(os.path.abspath(source if source.is_dir() else source.parent), "")
+        problems = [dataclasses.replace(problem, key=problem.key.removeprefix(top)) for problem in problems]
         _stop_if_unusable(source, problems, len(usable), opts.max_skipped)
         splits, seconds = _utterances(usable, lengths)
         splits, dropped = hold_out(splits, seconds, opts.srand)
@@ -156,7 +160,9 @@ def _with_words(
 ) -> Iterator[Entry]:
     for entry in entries:
         text = re.sub("[\0\ud800-\udfff]", " ", entry.text or "")
-        words = text.split() if normalizer is None else normalizer.words(text)
+        words = (
+            text.split() if normalizer is None else normalizer.words(html.unescape(_MARKUP.sub(" ", text)))
+        )
         if any(normalizer is None or normalizer.can_say(word) for word in words):
             yield dataclasses.replace(entry, text=" ".join(words))
         else:

@@ -85,7 +85,8 @@ def _read_lists(files: Files, audio: Files, taken: set[Path]) -> tuple[dict[Path
         try:
             entries = read_list(path, audio, part_of(path, files.root))
         except FormatError as error:
-            reasons.append(str(error))
+            if not re.match("readme|licen|copying", path.name.lower()):
+                reasons.append(str(error))
         else:
             if 2 * sum(entry.audio is not None for entry in entries) > len(entries):
                 lists[path] = entries

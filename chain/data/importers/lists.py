@@ -92,7 +92,7 @@ def _cell(row: Mapping[str, Any], column: str) -> str:
 
 def _seconds(text: str) -> float:
     """From 75.5, 75,5 or 1:15.5."""
-    fields = [float(field) for field in text.replace(",", ".").split(":")]
+    fields = [float(field) for field in plain(text).replace(",", ".").split(":")]
     if not all(math.isfinite(field) and field >= 0 for field in fields):
         raise ValueError(text)
     return sum(field * 60**power for power, field in enumerate(reversed(fields)))

@@ -93,7 +93,7 @@ class _Splitter:
     def _take(self, groups: list[list[Utterance]], target: float) -> list[Utterance]:
         """Remove groups that add up to about `target`: several small ones if possible, and at least one."""
         sizes, numbers, size = [self._size(group) for group in groups], set(), 0.0
-        for largest in (target / 3, 1.5 * target):
+        for largest in (target / 3, 0.8 * target, 1.5 * target):
             for number, more in enumerate(sizes):
                 if (
                     size < target

@@ -1,6 +1,5 @@
 """A transcript file for each recording: plain text, labels, subtitles or a TextGrid."""
 
-import html
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -100,7 +99,7 @@ def _all_cues(path: Path, text: str, spans: list[Span]) -> list[Span]:
     cues = len(re.findall(r"\d *--> *\d.*\n.*\S", text))
     if len(spans) < cues or (text.strip() not in ("", "WEBVTT") and not spans):
         raise FormatError(f"{path}: only {len(spans)} of its cues can be read; check their times")
-    return [span._replace(text=html.unescape(span.text)) for span in spans]
+    return spans
 
 
 def _textgrid(path: Path) -> Iterator[Span]:
