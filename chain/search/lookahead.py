@@ -72,7 +72,7 @@ def potential(lookahead: LookaheadTables, state: int, context: int) -> np.float3
     return np.float32(np.inf if value == _INFINITE else (value - _ZERO) / _STEPS_PER_UNIT)
 
 
-@jit()
+@jit(_nrt=False)
 def _encoded_potential(lookahead: LookaheadTables, reach: int, context: int) -> int:
     """Walk the arcs and the intervals together, each time skipping to where the other is."""
     labels, sums, begins, ends = lookahead.grammar.labels, lookahead.sums, lookahead.begins, lookahead.ends

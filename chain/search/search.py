@@ -218,7 +218,7 @@ def _advance(
     return True
 
 
-@jit()
+@jit(_nrt=False)  # counting references to the arrays would take most of the time
 def _expand(
     graph: _Arrays,
     lookahead: LookaheadTables | None,
