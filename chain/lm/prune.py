@@ -15,7 +15,7 @@ import numpy as np
 from chain.lm.ngram import TINY, NgramModel, Trie, advance
 from cudamatrix.jit import jit
 
-_STEPS = 8
+_STEPS = 4
 
 
 def prune(model: NgramModel, max_ngrams: int) -> NgramModel:

@@ -165,6 +165,9 @@ class Normalizer:
 
     def _pieces(self, text: str) -> Iterator[str]:
         """Its words and the like, without punctuation. A compound that the vocabulary holds stays whole."""
+        if text.isascii() and (bare := text.strip(".,;:!?\"'()")).isalpha():  # most are, and this is quicker
+            yield bare
+            return
         matches = list(_PIECE.finditer(text))
         if len(matches) > 1 and (whole := text[matches[0].start() : matches[-1].end()]) in self._spellings:
             yield whole

@@ -1,5 +1,6 @@
 """Numbers as words, by the Unicode CLDR's rules. This is the only module that imports unicode_rbnf."""
 
+import functools
 import re
 from decimal import Decimal
 
@@ -26,6 +27,7 @@ class NumberSpeller:
     def __init__(self, language: str) -> None:
         """`language` is one that `rules_for` gave."""
         self._engine, self._language = RbnfEngine.for_language(language), language.partition("_")[0]
+        self.spell = functools.lru_cache(1 << 16)(self._spell)
         point, comma = (r"\.", ",") if self._language in _DECIMAL_POINT else (",", r"\.")
         self._pattern = re.compile(
             rf"(0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:[{comma}\u202f][0-9]{{3}})+)(?:{point}([0-9]+)|([^0-9]+))?"
@@ -38,7 +40,7 @@ class NumberSpeller:
         code = language.lower().replace("-", "_")
         return known.get(code) or known.get(code.partition("_")[0])
 
-    def spell(self, written: str) -> str | None:
+    def _spell(self, written: str) -> str | None:
         """A whole number, a decimal, a year, or an ordinal such as `3rd`. None for all else."""
         match = self._pattern.fullmatch(re.sub(r"\d", lambda digit: str(int(digit[0])), written))
         if not match or len(re.findall(r"\d", written)) > MAX_DIGITS:

@@ -26,7 +26,7 @@ _BOUNDARY = regex.compile(
 
 def read_sentences(source: Path, normalizer: Normalizer) -> Iterator[list[str]]:
     """The words of each sentence that has any. At the end, what could not be said is logged."""
-    texts = _transcripts(source) if source.is_dir() else _split(source)
+    texts = _transcripts(source) if _is_transcripts(source) else _split(source)
     sentences = filter(None, map(normalizer.words, texts))
     if not (first := next(sentences, None)):
         raise DataError(f"{source}: holds no words")
@@ -37,14 +37,20 @@ def read_sentences(source: Path, normalizer: Normalizer) -> Iterator[list[str]]:
 
 def transcript_words(sources: Iterable[Path]) -> list[str]:
     """The words of the data folders among `sources`, as they are written. Training will look for those."""
-    texts = (text for source in sources if source.is_dir() for text in _transcripts(source))
+    texts = (text for source in sources if _is_transcripts(source) for text in _transcripts(source))
     return list(dict.fromkeys(word for text in texts for word in split_fields(text)))
 
 
-def _transcripts(folder: Path) -> Iterable[str]:
-    if not (folder / "text").is_file():
-        raise DataError(f"{folder}: has no file named text; give a data folder or a text file")
-    return read_keyed(folder / "text").values()
+def _is_transcripts(source: Path) -> bool:
+    """A data folder, or the `text` of one, whose first column holds no words."""
+    beside = (source.parent / name for name in ("wav.scp", "feats.scp", "utt2spk"))
+    return source.is_dir() or (source.name == "text" and any(map(Path.exists, beside)))
+
+
+def _transcripts(source: Path) -> Iterable[str]:
+    if source.is_dir() and not (source / "text").is_file():
+        raise DataError(f"{source}: has no file named text; give a data folder or a text file")
+    return read_keyed(source / "text" if source.is_dir() else source).values()
 
 
 def _split(path: Path) -> Iterator[str]:

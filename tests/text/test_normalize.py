@@ -106,4 +106,6 @@ def test_sentences_are_found_however_the_lines_run(tmp_path, text):
 
 def test_a_data_folder_gives_its_transcripts_whole(tmp_path):
     (tmp_path / "text").write_text("u1 Stop. Go!\nu2\n")
-    assert list(read_sentences(tmp_path, Normalizer())) == [["stop", "go"]]
+    (tmp_path / "wav.scp").touch()
+    for source in (tmp_path, tmp_path / "text"):
+        assert list(read_sentences(source, Normalizer())) == [["stop", "go"]]
