@@ -214,5 +214,6 @@ def _divide(group: list[_Entry], pool: list[int]) -> tuple[_Entry, list[_Entry],
 
 @jit()
 def mix(digest: int, value: int) -> int:
-    mixed = np.uint64(digest ^ value) * np.uint64(0x9E3779B97F4A7C15)
+    """One step of a hash. The offset keeps small numbers from cancelling."""
+    mixed = np.uint64((digest + 0x243F6A8885A308D3) ^ value) * np.uint64(0x9E3779B97F4A7C15)
     return int(np.int64(mixed ^ (mixed >> np.uint64(29))))

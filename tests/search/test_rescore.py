@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from chain.io.fst import write_fst
+from chain.io.fst import Fst, write_fst
 from chain.io.lattice import COMPACT_LATTICE, CompactLattice
 from chain.io.table import TableWriter, read_table
 from chain.lm.arpa import write_arpa
@@ -97,3 +97,10 @@ def test_a_word_that_a_model_lacks_is_the_last_resort(old_words, new_words):
     assert by_words(rescorer.rescore_compact(compact))[4,][0] > NEVER - 20
     path = rescorer.rescore(Lattice.from_compact(compact, True), 100).best_path(Weights())
     assert path["word"].max() == 1
+
+
+def test_states_with_the_smallest_numbers_stay_apart():
+    model = random_model(np.random.default_rng(0), "abcd", 1)
+    old = Fst.from_arcs([0], [0], [1], [1], [0.0], [0.0])
+    compact = CompactLattice.from_arcs([0], [1], [1], [0], [0], [1], [1], [np.inf, 0])
+    assert Rescorer(old, "G", model, WORDS).rescore_compact(compact).fst.arcs["nextstate"].tolist() == [1]
