@@ -15,7 +15,7 @@ def synthetic_noise(rate: float, rng: np.random.Generator) -> np.ndarray:
     noise = kinds[rng.integers(len(kinds))](length, rate, rng)
     hertz = np.fft.rfftfreq(length, 1 / rate).astype(np.float32)
     slope = (1 + hertz / 200) ** -rng.uniform(0, 1) * (hertz > 20)
-    return np.fft.irfft(np.fft.rfft(noise) * (slope * random_gains(hertz, 6.0, rng)))
+    return np.fft.irfft(np.fft.rfft(noise, norm="ortho") * (slope * random_gains(hertz, 6.0, rng)))
 
 
 def _steady(length: int, rate: float, rng: np.random.Generator) -> np.ndarray:

@@ -59,9 +59,9 @@ def apply_filter(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
     step, total = 3 * taps, len(samples) + LEAD
     blocks = np.zeros((-(-total // step), step), np.float32)
     blocks.reshape(-1)[: len(samples)] = samples
-    spectra = np.fft.rfft(np.pad(blocks, ((0, 0), (0, taps))))
+    spectra = np.fft.rfft(np.pad(blocks, ((0, 0), (0, taps))), norm="ortho")  # unscaled, it works in float64
     spectra *= np.fft.rfft(response, step + taps)
-    filtered = np.fft.irfft(spectra)
+    filtered = np.fft.irfft(spectra, norm="ortho")
     filtered[1:, :taps] += filtered[:-1, step:]
     return filtered[:, :step].reshape(-1)[LEAD:total]
 
