@@ -37,9 +37,7 @@ _BABBLE_SECONDS = 8
 _SAMPLE_STEP, _MAX_SAMPLE_BYTES = 16, 1 << 28
 MAX_WORKERS, _BYTES_PER_WORKER, _BYTES_OF_A_PIPE = 32, 1 << 20, 1 << 16
 
-UNREADABLE = Kind(
-    "unreadable utterances", "relative paths start at the current folder, and a command ends in |"
-)
+UNREADABLE = Kind("unreadable utterances", "correct or remove them")
 DAMAGED = Kind(
     "utterances in a missing, cut-off or damaged archive",
     "compute them again, or remove them from feats.scp; relative paths start at the current folder",
@@ -252,7 +250,9 @@ def _read_recording(task: AudioTask, sounds: Sounds, recording: _Recording) -> l
     try:
         audio = recording.read()
     except ChainError as error:
-        return [Reading(copies[0].source_key).report(UNREADABLE, str(error)) for copies in groups]
+        is_named = recording.name.endswith("|") or os.path.exists(recording.name)
+        hint = "" if is_named else "; relative paths start at the current folder, and a command ends in |"
+        return [Reading(copies[0].source_key).report(UNREADABLE, f"{error}{hint}") for copies in groups]
     for copies in groups:
         readings.append(reading := _inspect_audio(copies, audio, task))
         if task.wants_features and reading.is_usable:

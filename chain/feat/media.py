@@ -22,11 +22,12 @@ INT16_SCALE = 32768
 
 _OPTIONS = {"protocol_whitelist": "none", "max_probe_packets": "1"}
 _LIVE_OPTIONS = _OPTIONS | {"analyzeduration": "200000"}  # microseconds of sound before the first block
+_HEADERLESS = {".gsm": "gsm", ".g722": "g722"}
 _EXACT_SEEKING = ("wav", "flac", "ogg", "mp3", "mov")
 _STATED_LENGTH = ("flac", "ogg", "mov", "matroska", "nistsphere", "aiff", "au", "wav")  # not estimated
 _LOSSY_PADDING, _LOSSLESS_PADDING = 0.2, 0.01  # seconds by which a whole file may fall short of it
 _UNKNOWN_SIZE = 0x7FFF0000  # programs that write WAV to a pipe put a size above this in the header
-_MAX_WAV_CHUNKS = 100
+_MAX_WAV_CHUNKS, _WAV_SLACK = 100, 256
 _MAX_OGG_PAGE = 65307
 _OPUS_BANDS = (8000, 12000, 16000, 24000)
 
@@ -39,13 +40,16 @@ def open_media(file: Any, label: str, suffix: str) -> Iterator["Media"]:
     if file.seekable():
         source.seek, source.tell = (lambda offset, whence: _seek(file, offset, whence)), file.tell
     try:
-        with av.open(source, "r", container_options=options, metadata_errors="replace") as container:
+        with av.open(
+            source, "r", _HEADERLESS.get(suffix.lower()), container_options=options, metadata_errors="replace"
+        ) as container:
             streams = container.streams.audio
             if not streams or streams[0].codec_context is None:
                 raise FormatError(f"{label}: not readable as audio: it has no sound in a known encoding")
             yield Media(container, file, label)
     except av.FFmpegError as error:
-        raise FormatError(f"{label}: not readable as audio: {error.strerror}") from None
+        remedy = "" if file.seekable() else "; name the file, since M4A and MP4 cannot be read as they arrive"
+        raise FormatError(f"{label}: not readable as audio: {error.strerror}{remedy}") from None
 
 
 class Media:
@@ -74,7 +78,7 @@ class Media:
     @property
     def seconds(self) -> float:
         """0 if it is not known without decoding."""
-        has_steady_rate = self._format in ("caf", "w64", "gsm", "g722")
+        has_steady_rate = self._format in ("caf", "w64", *_HEADERLESS.values())
         return (self._container.duration or 0) / av.time_base if has_steady_rate else self._stated_seconds()
 
     def blocks(self, size: int, start: int = 0) -> Iterator[np.ndarray]:
@@ -131,7 +135,7 @@ class Media:
                 position += frame.samples
         if frame is None and first_loss is not None:
             raise FormatError(f"{self._label}: not readable as audio: none of it can be decoded")
-        pauses = max(late, 0) if self._format == "matroska" else 0  # which its recorders leave out
+        pauses = max(late, 0) if self._format in ("matroska", "mov") else 0  # recorders leave them out
         if max(lost, self._stated_seconds() - position / self.rate - pauses) > padding or self._ends_early():
             self.intact_seconds = (position if first_loss is None else first_loss) / self.rate
 
@@ -171,13 +175,13 @@ def _samples(frame: Any, lead: int) -> np.ndarray:
 
 
 def _wav_ends_early(file: Any, size: int) -> bool:
-    """Some programs count the header into the length of the samples, so that much may be missing."""
+    """Some programs count the header into the length, and some write an estimate or a placeholder."""
     place = 12
     for _ in range(_MAX_WAV_CHUNKS):
         file.seek(place)
         kind, length = struct.unpack("<4sI", file.read(8).ljust(8, b"\xff"))
         if kind == b"data":
-            return size < length < _UNKNOWN_SIZE
+            return size + _WAV_SLACK < length < min(_UNKNOWN_SIZE, max(100 * size, 1 << 26))
         place += 8 + length + length % 2
     return False
 

@@ -152,7 +152,7 @@ def test_damage_within_a_file_is_placed(tmp_path):
     assert 1.5 < read_audio(path).intact_seconds <= 2
 
 
-@pytest.mark.parametrize("size", [0, 16044, 0x7FFFFFFF, 0xFFFFFFFF])
+@pytest.mark.parametrize("size", [0, 16044, 10**9, 0x7FFFFFFF, 0xFFFFFFFF])
 def test_wav_with_a_false_length_is_whole(tmp_path, size):
     content = save(path := tmp_path / "a.wav", sound(), 16000).read_bytes()
     path.write_bytes(content[:40] + size.to_bytes(4, "little") + content[44:])
@@ -163,6 +163,12 @@ def test_wav_with_a_false_length_is_whole(tmp_path, size):
 def test_mp3_without_a_length_is_whole(tmp_path):
     audio = read_audio(encode(tmp_path / "a.mp3", sound(3), 16000, "libmp3lame", write_xing="0"))
     assert 3 <= audio.seconds < 3.2 and not audio.is_cut_off
+
+
+def test_gsm_is_known_by_its_suffix(tmp_path):
+    soundfile.write(tmp_path / "a.gsm", sound(0.2, 8000), 8000, "GSM610", format="RAW")
+    audio = read_audio(tmp_path / "a.gsm")
+    assert audio.rate == 8000 and np.corrcoef(audio.samples, sound(0.2, 8000))[0, 1] > 0.9
 
 
 def test_entry_of_a_wave_archive(tmp_path):
