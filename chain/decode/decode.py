@@ -8,6 +8,7 @@ wer, wer.json, per_utt      given transcripts
 """
 
 import dataclasses
+import functools
 import gzip
 import json
 import logging
@@ -26,7 +27,8 @@ from chain.data.features import NetworkInput
 from chain.data.problems import Severity, by_kind, describe, describe_unknown
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions, needs_of
-from chain.errors import DataError, OptionError
+from chain.decode.rescoring import read_rescorer
+from chain.errors import ChainError, DataError, OptionError
 from chain.experiment.folder import Experiment
 from chain.io.background import ordered_map
 from chain.io.files import name_as_text, open_output
@@ -36,6 +38,8 @@ from chain.io.stream import to_bytes
 from chain.io.table import read_table
 from chain.io.text import write_lines
 from chain.options import group, option
+from chain.search.lattice import Lattice
+from chain.search.rescore import Rescorer
 from chain.search.search import SearchOptions
 from chain.search.weights import WEIGHTS_FILE, WeightOptions, Weights, best_candidate, candidates_around
 from chain.search.word_lattice import determinize
@@ -57,6 +61,9 @@ class DecodeOptions:
     weights: WeightOptions = group(WeightOptions())
     dev: Path | None = option(None, "Choose the LM weight and the penalty on this data folder")
     tune: bool = option(False, "Choose them on DATA_DIR itself, which must not be a test set")
+    rescore: Path | None = option(
+        None, "Rescore with this larger ARPA model. Default: a Vosk model's rescore/"
+    )
     write_lattices: bool = option(True, "Write OUT_DIR/lat.1.gz")
     scores: str | None = option(None, "Table of another network's outputs (output frames by pdfs) to decode")
     text: TextOptions = group(TextOptions())
@@ -106,7 +113,9 @@ def decode(
         else:
             experiment = Experiment.open(exp_dir, ["transitions"])
         weights, graph = opts.weights.resolve(experiment.weights), GraphDir.read(graph_dir, experiment)
-        remarks = _remarks(data, dev, graph, opts)
+        rescorer = _rescorer(graph, opts.rescore)
+        remarks = _remarks(data, dev, graph, rescorer, opts)
+        search = functools.partial(_search, graph, rescorer, opts.search)
         if opts.scores is None:
             checked, inputs = model.inputs(data, folder)
             outputs, results = _network_outputs(model, inputs), _Results(skipped=dict(checked.skipped))
@@ -119,10 +128,10 @@ def decode(
         candidates = candidates_around(weights) if opts.tune or dev is not None else [weights]
         if dev is not None:
             on_dev, dev_outputs = _Results(), _network_outputs(model, model.inputs(dev, folder)[1])
-            _search(graph, dev_outputs, candidates, opts.search, on_dev, None)
+            search(dev_outputs, candidates, on_dev, None)
             candidates = [_choose(dev, on_dev, candidates)]
         lattices = folder / "lat.1.gz" if opts.write_lattices else None
-        _search(graph, outputs, candidates, opts.search, results, lattices)
+        search(outputs, candidates, results, lattices)
         weights = _choose(data, results, candidates) if opts.tune else candidates[0]
         hypotheses = _hypotheses(results, candidates.index(weights))
         score = _write_results(folder, data, hypotheses, results.skipped, weights, remarks, opts)
@@ -143,15 +152,29 @@ def _check_request(data: DataDir, dev: DataDir | None, out_dir: Path, opts: Deco
         raise DataError(f"{out_dir}: is a data folder, whose text would be overwritten; name another folder")
 
 
-def _remarks(data: DataDir, dev: DataDir | None, graph: GraphDir, opts: DecodeOptions) -> tuple[str, ...]:
+def _rescorer(graph: GraphDir, given: Path | None) -> Rescorer | None:
+    """The first pass of a model is worth a score even if its second cannot be read."""
+    try:
+        return read_rescorer(graph, given)
+    except ChainError as error:
+        if given is not None:
+            raise
+        logger.warning("%s", error)
+        return None
+
+
+def _remarks(
+    data: DataDir, dev: DataDir | None, graph: GraphDir, rescorer: Rescorer | None, opts: DecodeOptions
+) -> tuple[str, ...]:
     """What a reader of the WER must know about it."""
     remarks = []
     shared = set() if dev is None else _references(dev).items() & _references(data).items()
     if opts.tune or shared or _tuning_set(opts.weights.weights) == data.path.resolve():
         remarks.append("WEIGHTS TUNED ON THIS SET")
     for name, path in graph.second_passes.items():
-        logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
-        remarks.append(f"WITHOUT {name}/")
+        if name != "rescore" or rescorer is None:
+            logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
+            remarks.append(f"WITHOUT {name}/")
     return tuple(remarks)
 
 
@@ -216,14 +239,15 @@ def _given_outputs(rspecifier: str, num_pdfs: int, data: DataDir, results: _Resu
 
 def _search(
     graph: GraphDir,
+    rescorer: Rescorer | None,
+    opts: SearchOptions,
     outputs: Outputs,
     candidates: Sequence[Weights],
-    opts: SearchOptions,
     results: _Results,
     lattice_file: Path | None,
 ) -> None:
     def search_one(job: tuple[str, np.ndarray]) -> _Decoded:
-        return _search_one(*job, graph, candidates, opts, with_lattice=lattice_file is not None)
+        return _search_one(*job, graph, rescorer, candidates, opts, with_lattice=lattice_file is not None)
 
     with ExitStack() as stack:
         archive = None if lattice_file is None else stack.enter_context(open_output(lattice_file))
@@ -241,19 +265,25 @@ def _search_one(
     key: str,
     scores: np.ndarray,
     graph: GraphDir,
+    rescorer: Rescorer | None,
     candidates: Sequence[Weights],
     opts: SearchOptions,
     with_lattice: bool,
 ) -> _Decoded:
     if (lattice := graph.graph.search(scores, opts)) is None:
         return _Decoded(key)
+    decoded = _Decoded(key, is_complete=lattice.is_complete)
+    if with_lattice or rescorer:
+        compact, beam = determinize(lattice, opts.lattice_beam)
+        decoded.is_narrowed = beam < opts.lattice_beam
+    if rescorer:
+        compact = rescorer.rescore_compact(compact)
+        lattice = Lattice.from_compact(compact, lattice.is_complete)
+    if with_lattice:  # each entry is a gzip member of its own, so that all cores compress
+        decoded.archive_entry = gzip.compress(f"{key} ".encode() + to_bytes(compact.write), 3, mtime=0)
     distinct: dict[Words, Words] = {}  # most candidates agree, and share one tuple
     found = (graph.best_words(lattice, weights) for weights in candidates)
-    decoded = _Decoded(key, [distinct.setdefault(words, words) for words in found], lattice.is_complete)
-    if with_lattice:  # each entry is a gzip member of its own, so that all cores compress
-        compact, beam = determinize(lattice, opts.lattice_beam)
-        decoded.archive_entry = gzip.compress(f"{key} ".encode() + to_bytes(compact.write), 3, mtime=0)
-        decoded.is_narrowed = beam < opts.lattice_beam
+    decoded.words = [distinct.setdefault(words, words) for words in found]
     return decoded
 
 

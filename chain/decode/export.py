@@ -20,6 +20,7 @@ import numpy as np
 
 from chain.decode.graph_dir import LOOKAHEAD_FILES, PENALTY_FILE, GraphDir
 from chain.decode.model import Model, ModelOptions
+from chain.decode.rescoring import write_rescore_folder
 from chain.errors import DataError
 from chain.experiment.folder import Experiment
 from chain.feat.cmvn import OnlineCmvnOptions
@@ -66,6 +67,7 @@ class VoskSearchOptions:
 @dataclass(frozen=True)
 class ExportOptions:
     weights: WeightOptions = group(WeightOptions())
+    rescore: Path | None = option(None, "A larger ARPA model, for Vosk to rescore with")
     search: VoskSearchOptions = group(VoskSearchOptions())
     front_end: FrontEndOptions = group(FrontEndOptions())
 
@@ -88,6 +90,8 @@ def export(exp_dir: Path, graph_dir: Path, out_dir: Path, opts: ExportOptions) -
         write_lines(folder / "conf/model.conf", _model_conf(model, graph, weights, opts))
         if weights != Weights():
             weights.write(folder)
+        if opts.rescore is not None:
+            write_rescore_folder(folder / "rescore", graph, opts.rescore)
         _keep_the_rest(folder, model.experiment, graph)
     if not np.isclose(seconds := model.factor * model.front_end.frame_seconds, _VOSK_FRAME_SECONDS):
         logger.warning(

@@ -9,6 +9,7 @@ import numpy as np
 
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
+from chain.decode.rescoring import read_rescorer
 from chain.decode.score_stream import recording_stats
 from chain.decode.stream import Decoder, Stream
 from chain.decode.transcripts import Word
@@ -60,10 +61,12 @@ class Recognizer:
         except OptionError as error:
             raise OptionError(f"{experiment.directory}/conf/model.conf: {error}") from None
         graph = GraphDir.read(Path(graph_dir or experiment.path("graph")), experiment)
-        for path in graph.second_passes.values():
+        if path := graph.second_passes.get("rnnlm"):
             logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
         silence = frozenset(graph.silence_phones(experiment))
-        self._decoder = Decoder(model, graph, search, weights.resolve(experiment.weights), silence)
+        self._decoder = Decoder(
+            model, graph, read_rescorer(graph), search, weights.resolve(experiment.weights), silence
+        )
         self._mfcc, self._resample = model.mfcc, resample
         _ = model.outputs, graph.word_boundary  # now, so that faults show early and threads share them
 

@@ -18,6 +18,7 @@ from chain.decode.word_times import TimedWord, timed_words
 from chain.errors import ChainError
 from chain.feat.audio import Audio, Resampler
 from chain.search.lattice import Lattice
+from chain.search.rescore import Rescorer
 from chain.search.search import SearchOptions
 from chain.search.weights import Weights
 
@@ -33,6 +34,7 @@ class Decoder:
 
     model: Model
     graph: GraphDir
+    rescorer: Rescorer | None
     search: SearchOptions
     weights: Weights
     silence: frozenset[int]
@@ -44,6 +46,8 @@ class Decoder:
     def words(self, lattice: Lattice | None) -> list[TimedWord]:
         if lattice is None:
             return []
+        if self.rescorer is not None:
+            lattice = self.rescorer.rescore(lattice, self.search.lattice_beam)
         weights, boundary = self.graph.remaining(self.weights), self.graph.word_boundary
         return timed_words(lattice, weights, self.model.transition_model, boundary, self.silence)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from chain import Recognizer
+from chain.cli.chain_decode import main as chain_decode
 from chain.cli.chain_export import main as chain_export
 from chain.cli.chain_make_graph import main as chain_make_graph
 from chain.cli.chain_prepare_lang import main as chain_prepare_lang
@@ -21,7 +22,7 @@ from support.audio import write_files
 from support.ivectors import train_kaldi_extractor
 from support.tiny import spoken_folder
 from support.tones import LEXICON, tone_system
-from support.vosk import assert_vosk_is_within_a_point, both_decoders, read_words, wer
+from support.vosk import assert_vosk_is_within_a_point, both_decoders, read_words, vosk_words, wer
 
 DEMO = Path(__file__).parents[2] / "egs/synth/work"
 SCRIPTS = ["猫", "قطة", "बिल्ली", "l'été", 'a"b\\$(c)']
@@ -189,3 +190,37 @@ def test_normalisation_that_vosk_lacks_is_refused(tones, tmp_path, caplog, files
         (tmp_path / "exp" / name).write_text(text)
     assert chain_export([str(tmp_path / "exp"), str(tones.graph), str(tmp_path / "vosk")]) == 255
     assert reason in caplog.text and not (tmp_path / "vosk").exists()
+
+
+@pytest.mark.parametrize("lookahead", ["false", "true"])
+def test_vosk_and_we_rescore_with_an_export(tones, tone_data, tmp_path, lookahead):
+    """The graph has a word that sounds like "one" and is less likely, until it is rescored."""
+    lexicon = [" ".join(entry) for entry in (LEXICON | {"won": LEXICON["one"]}).items()]
+    files = {"lexicon": lexicon}
+    for name, unlikely in {"small": "won", "large": "one"}.items():
+        unigrams = [
+            f"{-2 if word == unlikely else -0.8} {word} 0" for word in ["<s>", "</s>", "won", *LEXICON]
+        ]
+        header = ["\\data\\", f"ngram 1={len(unigrams)}", "ngram 2=1", "\\1-grams:"]
+        files[name] = [*header, *unigrams, "\\2-grams:", "-0.5 <s> two", "\\end\\"]
+    lang, graph, vosk = (write_files(tmp_path, files) / name for name in ("lang", "graph", "vosk"))
+    assert (
+        chain_prepare_lang([f"--phone-symbol-table={tones.exp}/phones.txt", f"{tmp_path}/lexicon", str(lang)])
+        == 0
+    )
+    inputs = map(str, (lang, tmp_path / "small", tones.exp, graph))
+    assert chain_make_graph([f"--lookahead={lookahead}", *inputs]) == 0
+    rescore, data = f"--rescore={tmp_path}/large", tone_data[0]
+    assert chain_export([rescore, "--word-ins-penalty=0.5", *map(str, (tones.exp, graph, vosk))]) == 0
+
+    def decoded(*arguments):
+        assert chain_decode(["--use-gpu=no", *map(str, (*arguments, data, tmp_path / "out"))]) == 0
+        return read_words(tmp_path / "out/text")
+
+    said = read_words(data / "text")
+    rescored = {key: tuple("won" if word == "one" else word for word in words) for key, words in said.items()}
+    assert decoded(tones.exp, graph) == said != rescored
+    assert decoded(rescore, tones.exp, graph) == decoded(vosk, vosk / "graph") == rescored
+    assert vosk_words(vosk, data, tmp_path / "vosk_text") == rescored
+    recognizer = Recognizer(vosk, use_gpu="no")
+    assert {key: tuple(recognizer.recognize(data / f"{key}.wav")) for key in said} == rescored

@@ -13,7 +13,7 @@ from chain.data.data_dir import DataDir
 from chain.decode.graph_dir import GraphDir
 from chain.egs.egs_dir import EgsDir
 from chain.experiment.folder import Experiment
-from chain.experiment.record import write_settings
+from chain.experiment.record import Record
 from chain.feat.audio import read_audio
 from chain.feat.cmvn import apply_online_cmvn
 from chain.feat.front_end import Cmvn, FrontEnd
@@ -167,7 +167,7 @@ def make_folder_targets():
         writer.write("u1", FEATURES[:9])
         writer.write("u2", FEATURES[9:])
     FrontEnd(MfccOptions(), Cmvn("online", global_stats=np.ones((2, 4)))).write(Path("exp"))
-    write_settings(Path("exp"), {"--epochs": "4"})
+    Record({"--epochs": "4"}).write(Path("exp"))
     write_random_extractor(Path("ivector"), 3, 2)
     write_conf(Path("ivector/online_cmvn.conf"), Cmvn().opts)
     write_examples("egs/cegs.1.ark", {f"eg{seed}": random_example(seed, 2, 2, 2) for seed in range(3)})
