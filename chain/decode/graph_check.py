@@ -26,7 +26,7 @@ def check_records(folder: Path, experiment: Experiment) -> None:
         for _, (found, *_) in read_lines(folder / name) if (folder / name).exists() else ():
             if found != value:
                 raise _another_model(folder, f"its {name} is {found}, and this model's is {value}")
-    if (folder / "phones.txt").exists() and experiment.find("phones"):
+    if (folder / "phones.txt").exists() and experiment.has_phones:
         for name, phone in SymbolTable.read(folder / "phones.txt").items():
             if phone and not name.startswith("#") and experiment.phones.get(name) != phone:
                 raise _another_model(

@@ -194,11 +194,19 @@ class Experiment:
             )
         return table
 
+    @cached_property
+    def has_phones(self) -> bool:
+        """Some released models have no phones.txt, or another model's, since Vosk does not read it."""
+        try:
+            return bool(self.phones)
+        except DataError:
+            return False
+
     def check_phones(self, lang: Lang) -> None:
         """Raise unless the lang folder numbers its phones as the model does, or was recovered from it."""
         origin = lang.directory / "transitions_checksum"
         recovered_from = [fields for _, fields in read_lines(origin)] if origin.exists() else None
-        if self.find("phones") is None and recovered_from == [[self.transition_model.checksum]]:
+        if not self.has_phones and recovered_from == [[self.transition_model.checksum]]:
             return
         symbols, path = self.phones, self.path("phones")
         remedy = f"make it with chain-prepare-lang --phone-symbol-table={path}"

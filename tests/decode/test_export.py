@@ -159,6 +159,13 @@ def test_an_export_of_a_vosk_model_keeps_all_that_it_had(tones, tmp_path):
             assert (out / path.relative_to(source)).read_bytes() == path.read_bytes()
 
 
+def test_a_model_with_another_models_phones_still_runs(tones, tone_data, tmp_path):
+    assert export(tones, tmp_path) == 0
+    write_files(tmp_path, {"graph/phones.txt": ["<eps> 0", "sp 1"]})
+    words = Recognizer(tmp_path, use_gpu="no").recognize(tone_data[0] / "u000.wav")
+    assert tuple(words) == read_words(tone_data[0] / "text")["u000"]
+
+
 def test_the_flat_layout_without_a_tree_is_exported_whole(tone_data, tmp_path):
     nested, out = tmp_path / "nested", tmp_path / "out"
     assert export(tone_system(tmp_path, FrontEnd(cmvn=Cmvn("online"))), nested) == 0
