@@ -124,7 +124,7 @@ from chain.cli.command import command
 @command("tool", example="")
 def tool(number: str) -> None:
     with tempfile.TemporaryDirectory(dir="."):
-        print("result")
+        print("r\\xe9sultat")
         logging.getLogger("chain").info("log")
         if int(number):
             signal.raise_signal(int(number))
@@ -145,7 +145,7 @@ def test_a_closed_pipe_ends_quietly(command_env, tmp_path, closed, status):
     reader, writer = os.pipe()
     os.close(reader)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: writer}
-    env = command_env | {"PYTHONUNBUFFERED": ""}
+    env = command_env | {"PYTHONUNBUFFERED": "", "PYTHONIOENCODING": "ascii"}
     done = subprocess.run([sys.executable, "-c", SCRIPT, "0"], env=env, cwd=tmp_path, **streams)
     os.close(writer)
     assert done.returncode == status and b"Error" not in (done.stderr or b"")

@@ -14,6 +14,7 @@ any other, and 128 plus its number after a signal.
 import difflib
 import fnmatch
 import inspect
+import io
 import logging
 import os
 import shlex
@@ -82,6 +83,8 @@ class Command:
 
     def __call__(self, argv: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # data is UTF-8, whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         handler = logging.StreamHandler()
         handler.setFormatter(KaldiFormatter(self.name))
         logger.addHandler(handler)
@@ -98,7 +101,7 @@ class Command:
             return 128 + stop.signal
         except UnicodeEncodeError as error:  # a folder's name that is not UTF-8, in a text file
             shown = error.object[max(0, error.start - 60) : error.end + 20].splitlines()
-            logger.error("%a cannot be written as %s; rename it", " ".join(shown), error.encoding.upper())
+            logger.error("%a cannot be written as UTF-8; rename it", " ".join(shown))
             return EXIT_FAILURE
         except (ChainError, OSError) as error:
             logger.error("%s", _one_line(error))
