@@ -7,12 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from chain.data.data_dir import DataDir
 from chain.errors import ChainError, DataError
+from chain.feat.front_end import FrontEnd
 from chain.feat.ivector import MAX_REMEMBERED_FRAMES, IvectorExtractor
 from chain.feat.ivector_training import train_ivector_extractor
 from chain.io.holders import MATRIX
 from chain.io.table import TableWriter, read_table
+from support.audio import checked_features
 from support.ivectors import train_kaldi_extractor, write_random_extractor
+from support.tones import tone_folder, tone_system
+from support.vosk import assert_vosk_is_within_a_point
 
 KALDI_OPTIONS = (
     "--splice-config=splice.conf --cmvn-config=online_cmvn.conf --lda-matrix=final.mat --diag-ubm=final.dubm "
@@ -59,6 +64,15 @@ def test_ours_works_in_kaldi_which_carries_a_speaker_over_as_we_do(kaldi, golden
         assert_allclose(stream.accept(features[key], last=True), expected, atol=1e-3)  # Kaldi's is iterative
         adaptation = stream.adaptation
     assert np.abs(extractor.extract(features[key], 30) - expected).max() > 0.1
+
+
+def test_ours_works_in_vosk(tmp_path):
+    tone_folder(tmp_path / "data", 10, seed=0)
+    checked, raw = checked_features(DataDir.read(tmp_path / "data"), FrontEnd())
+    features = [item.features for item in raw.network_inputs(checked.front_end)]
+    train_ivector_extractor(features * 10).write(tmp_path / "ivector")
+    system = tone_system(tmp_path, FrontEnd(ivectors=IvectorExtractor(tmp_path / "ivector")))
+    assert_vosk_is_within_a_point(system.exp, system.graph, tmp_path / "data", tmp_path)
 
 
 @given(cuts=st.lists(st.integers(0, 700), max_size=6).map(sorted), period=st.integers(1, 12))
