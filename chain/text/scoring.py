@@ -119,17 +119,24 @@ def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
     return sum(ref != hyp for ref, hyp in _align(reference, hypothesis))
 
 
-def _align(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str | None, str | None]]:
-    reference, hypothesis = split_unspaced(reference), split_unspaced(hypothesis)
+def aligned_places(reference: Sequence[str], hypothesis: Sequence[str]) -> list[list[int]]:
+    """The places in both of each pair of the cheapest edit, with -1 opposite an extra word."""
     ids: dict[str, int] = {}
-    ref, hyp = ([ids.setdefault(word, len(ids)) for word in words] for words in (reference, hypothesis))
-    path = _cheapest_edits(np.array(ref, np.int32), np.array(hyp, np.int32), math.isqrt(len(hyp)) + 1)
-    return [(None if r < 0 else reference[r], None if h < 0 else hypothesis[h]) for r, h in path.tolist()]
+    ref, hyp = (
+        np.array([ids.setdefault(word, len(ids)) for word in words], np.int32)
+        for words in (reference, hypothesis)
+    )
+    return _cheapest_edits(ref, hyp, math.isqrt(len(hyp)) + 1).tolist()
+
+
+def _align(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str | None, str | None]]:
+    ref, hyp = split_unspaced(reference), split_unspaced(hypothesis)
+    return [(None if r < 0 else ref[r], None if h < 0 else hyp[h]) for r, h in aligned_places(ref, hyp)]
 
 
 @jit()
 def _cheapest_edits(ref: np.ndarray, hyp: np.ndarray, stride: int) -> np.ndarray:
-    """The places in `ref` and `hyp` of each pair, with -1 opposite an extra word.
+    """`aligned_places`, of words as numbers.
 
     Row h of the table has the edit distance of hyp[:h] from each start of `ref`. Only every `stride`th row is
     kept, and the way back computes those between again, so memory grows as len(ref) * sqrt(len(hyp)).

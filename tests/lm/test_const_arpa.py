@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -48,3 +50,13 @@ def test_damage_and_another_word_table_are_refused(tmp_path):
         except ChainError:
             refused += 1
     assert refused > 50
+
+
+def test_a_link_may_go_through_the_overflow_table(tmp_path):
+    ngrams = {("a",): (-1, -1), ("<s>",): (-99, 0), ("</s>",): (-1, 0), ("a", "a"): (-0.5, -2)}
+    write_const_arpa(path := tmp_path / "G.carpa", model_of(ngrams), SYMBOLS)
+    near, far = (struct.pack("<3i", 1, SYMBOLS["a"], link) for link in (2 * 5 + 1, -1))
+    empty, table = b"\4\0\0\0\0</LmOverflow>", struct.pack("<biq", 4, 1, 5 + 1) + b"</LmOverflow>"
+    assert near in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(near, far).replace(empty, table))
+    assert_same_ngrams(listed(read_const_arpa(path, SYMBOLS)), ngrams, tolerance=1e-5)
