@@ -24,7 +24,7 @@ def compose(left: Fst, right: Fst) -> Fst:
     """The composition, which may have states that lead nowhere. It is quick if `left` has few branchings."""
     if left.start < 0 or right.start < 0:
         return keep_states(left, np.zeros(left.num_states, bool))
-    first, second = _graph(_checked(arc_sort(left, "olabel"))), _graph(_checked(right))
+    first, second = _graph(checked_costs(arc_sort(left, "olabel"))), _graph(checked_costs(right))
 
     def attempt(capacity: int) -> Fst:
         out, start = new_graph(capacity), left.start << 32 | right.start
@@ -77,18 +77,20 @@ def _pair_labels(fst: Fst, num_passed: int) -> tuple[Fst, np.ndarray]:
     return with_capacity(attempt, 8 * fst.num_arcs)
 
 
-def determinize(fst: Fst) -> Fst:
-    """Determinize a trimmed FST, with epsilon as a label like any other. Paths that merge add their
-    probabilities. A graph that has no deterministic form shows as growth without end.
+def determinize(fst: Fst, *, add_paths: bool = True) -> Fst:
+    """Determinize a trimmed FST, with epsilon as a label like any other.
+
+    Paths that merge add their probabilities; without `add_paths`, the cheapest stands for all. A graph that
+    has no deterministic form shows as growth without end.
     """
     if fst.start < 0:
         return fst
-    offsets, arcs, final = _graph(_checked(fst))
+    offsets, arcs, final = _graph(checked_costs(fst))
     graph = Graph(np.append(offsets, len(arcs)), arcs, np.append(final, np.float32(0)))
     max_states = 4 * (fst.num_states + fst.num_arcs) + 5000
 
     def attempt(capacity: int) -> Fst:
-        out, work = new_graph(capacity), subsets.new_subsets(graph, capacity)
+        out, work = new_graph(capacity), subsets.new_subsets(graph, capacity, add_paths)
         return _result(out, subsets.determinize(graph, fst.start, max_states, out, work))
 
     try:
@@ -124,7 +126,7 @@ def remove_epsilons(fst: Fst, *, add_paths: bool = False) -> Fst:
     """
     is_epsilon = (fst.arcs["ilabel"] == 0) & (fst.arcs["olabel"] == 0)
     rest = keep_arcs(fst, ~is_epsilon)
-    sources, reached, costs = _epsilon_paths(keep_arcs(_checked(fst), is_epsilon), add_paths)
+    sources, reached, costs = _epsilon_paths(keep_arcs(checked_costs(fst), is_epsilon), add_paths)
     path, arcs = arcs_out_of(rest, reached)
     columns = [sources[path], *(arcs[name] for name in ("ilabel", "olabel", "nextstate"))]
     (source, ilabel, olabel, nextstate), weight = _merged(columns, arcs["weight"] + costs[path], add_paths)
@@ -164,10 +166,14 @@ def _merged(columns: list[np.ndarray], costs: np.ndarray, add: bool) -> tuple[li
 
 def arcs_out_of(fst: Fst, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The arcs of each of `states` in turn, after their states' positions in `states`."""
-    counts = fst.offsets[states + 1] - fst.offsets[states]
-    positions = np.repeat(np.arange(len(states)), counts)
-    skipped = fst.offsets[states] - offsets_of(counts)[:-1]
-    return positions, fst.arcs.take(np.arange(len(positions)) + skipped[positions])
+    positions, numbers = expand_ranges(fst.offsets[states], fst.offsets[states + 1] - fst.offsets[states])
+    return positions, fst.arcs.take(numbers)
+
+
+def expand_ranges(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the numbers of each range in turn: which range it is, and the number."""
+    positions = np.repeat(np.arange(len(firsts)), counts)
+    return positions, np.arange(len(positions)) + (firsts - offsets_of(counts)[:-1])[positions]
 
 
 def connect(fst: Fst) -> Fst:
@@ -300,7 +306,8 @@ def remove_local_epsilons(fst: Fst) -> Fst:
         fst.arcs["nextstate"][first] = second["nextstate"]
 
 
-def _checked(fst: Fst) -> Fst:
+def checked_costs(fst: Fst) -> Fst:
+    """`fst`, once it is known that its costs are within `MAX_COST`."""
     for costs in (fst.arcs["weight"], fst.final):
         if (extreme := costs[~(np.abs(costs) <= MAX_COST) & (costs != np.inf)]).size:
             raise DataError(

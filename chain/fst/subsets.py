@@ -1,8 +1,8 @@
-"""The kernel that determinizes transducers, adding the probabilities of paths that merge (Mohri, 1997).
+"""The kernel that determinizes transducers (Mohri, 1997).
 
 A state of the result is a subset: states of the input, each with the cost and the output that are still owed
-on the way to it. An arc pays the members' summed probability, and a label if all of them owe it first. A
-subset that could pay another label at once has only an epsilon arc that does so. As in
+on the way to it. An arc pays the members' summed (or best) probability, and a label if all of them owe it
+first. A subset that could pay another label at once has only an epsilon arc that does so. As in
 `chain.fst.determinize`, a subset is known by the sum of its members' hashes, so nothing is sorted: among ten
 million subsets, two collide with probability 3e-6.
 
@@ -43,9 +43,10 @@ class Subsets(NamedTuple):
     last_move: np.ndarray
     labels: np.ndarray
     place: np.ndarray
+    add_paths: bool
 
 
-def new_subsets(graph: Graph, capacity: int) -> Subsets:
+def new_subsets(graph: Graph, capacity: int, add_paths: bool) -> Subsets:
     num_labels = int(graph.arcs["ilabel"].max(initial=0)) + 1
     return Subsets(
         new_table(capacity),
@@ -57,13 +58,18 @@ def new_subsets(graph: Graph, capacity: int) -> Subsets:
         np.zeros(num_labels, np.int32),
         np.empty(len(graph.arcs), np.int32),
         np.zeros(len(graph.final) + 1, np.int32),
+        add_paths,
     )
 
 
 @helper
-def _add_probabilities(first: float, second: float) -> float:
+def _plus(add_paths: bool, first: float, second: float) -> float:
     least = min(first, second)
-    return least if max(first, second) == np.inf else least - np.log1p(np.exp(-abs(first - second)))
+    return (
+        least
+        if not add_paths or max(first, second) == np.inf
+        else least - np.log1p(np.exp(-abs(first - second)))
+    )
 
 
 @helper
@@ -96,13 +102,13 @@ def _add_arc_for(work: Subsets, last: int, out: Graph, state: int, label: int) -
     total, paid = np.inf, _split(work.outputs, np.int64(work.moves[last]["owed"]))[0]
     while last >= 0:
         move = work.moves[last]
-        total, at = _add_probabilities(total, move["cost"]), work.place[move["state"]]
+        total, at = _plus(work.add_paths, total, move["cost"]), work.place[move["state"]]
         if _split(work.outputs, np.int64(move["owed"]))[0] != paid:
             paid = ZERO
         if begin <= at < end and members[at]["state"] == move["state"]:
             if members[at]["owed"] != move["owed"]:
                 raise Failed
-            members[at]["cost"] = _add_probabilities(np.float64(members[at]["cost"]), move["cost"])
+            members[at]["cost"] = _plus(work.add_paths, np.float64(members[at]["cost"]), move["cost"])
         elif end == len(members):
             raise Full
         else:
@@ -150,7 +156,7 @@ def determinize(graph: Graph, start: int, max_states: int, out: Graph, work: Sub
             if cost < np.inf:
                 if final < np.inf and owed != final_output:
                     raise Failed
-                final, final_output = _add_probabilities(final, np.float64(cost)), owed
+                final, final_output = _plus(work.add_paths, final, np.float64(cost)), owed
         add_state(out, state, np.inf if common or final_output else final)
         if final_output and not common:
             _set_move(moves, ZERO, (the_end, final_output, final, ZERO - 1))

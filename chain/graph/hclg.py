@@ -16,19 +16,25 @@ import numpy as np
 from chain.errors import DataError
 from chain.fst import fst_ops
 from chain.graph.hmm_fst import add_self_loops, erase_disambig, with_hmms
+from chain.graph.lookahead import make_hcl, ngram_tables, renumbered_words
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
 from chain.io.folders import output_folder
 from chain.io.fst import Fst, write_fst
-from chain.io.text import write_lines
+from chain.io.fst_lookahead import write_grammar, write_lookahead
+from chain.io.text import SymbolTable, write_lines
 from chain.lang.lang import Lang
 from chain.lang.lexicon_fst import Silence, make_disambiguated_fst
 from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
-from chain.lm.grammar import read_grammar
+from chain.lm.grammar import grammar_model, read_grammar
 from chain.options import option
 
 logger = logging.getLogger(__name__)
 
+Lexicon = tuple[Fst, list[int]]  # L with disambiguation symbols, and those symbols
+
+_NO_SENTENCE = "the grammar accepts no sentence that the lexicon can pronounce"
+_GRAPH_FILES = ("HCLG.fst", "HCLr.fst", "Gr.fst", "disambig_tid.int")
 _PUSH_TOLERANCE = 0.01  # it moves costs along paths, and changes none
 _COPIED = (
     *(
@@ -43,6 +49,9 @@ _COPIED = (
 
 @dataclass(frozen=True)
 class GraphOptions:
+    lookahead: bool = option(
+        False, "Write HCLr.fst and Gr.fst, which are smaller and take Vosk's run-time grammars"
+    )
     remove_oov: bool = option(
         False, "Leave the unknown word out of the graph, so that it is never recognised"
     )
@@ -60,39 +69,76 @@ def make_graph(
     opts: GraphOptions,
     experiment: Path | None = None,
 ) -> None:
-    """Write a graph folder: HCLG.fst, and the files of `lang` that decoding and scoring need.
+    """Write a graph folder: the graph, and the files of `lang` that decoding and scoring need.
 
     `experiment` is the model's folder, which may have learnt pronunciation and silence probabilities.
     """
     learnt = experiment / PRONUNCIATIONS if experiment and opts.pron_probs else None
-    lexicon = decoding_lexicon(lang, learnt if learnt and learnt.exists() else None)
     is_lang = directory.resolve() == lang.directory.resolve()
-    copied = [] if is_lang else [path for name in _COPIED for path in (lang.directory / "phones").glob(name)]
-    maybe = [] if is_lang else ["words.txt", "phones.txt", "G.fst", *(f"phones/{name}" for name in _COPIED)]
-    with output_folder(directory, "graph", ["HCLG.fst", "num_pdfs"], maybe) as folder:
+    if is_lang and opts.lookahead:
+        raise DataError(f"{directory}: a look-ahead graph numbers its words anew; name a folder of its own")
+    beside = [] if is_lang else ["words.txt", "phones.txt", "G.fst", *(f"phones/{name}" for name in _COPIED)]
+    always = ["HCLr.fst" if opts.lookahead else "HCLG.fst", "num_pdfs"]
+    with output_folder(directory, "graph", always, [*_GRAPH_FILES, *beside]) as folder:
         grammar = read_grammar(grammar_path, lang.words, lang.oov)
         if opts.remove_oov and lang.oov is not None:
             grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
         _report_missing_words(grammar, lang)
+        lexicon = decoding_lexicon(lang, learnt if learnt and learnt.exists() else None)
         try:
-            graph = make_hclg(lang, grammar, tree, model, lexicon)
+            write = write_lookahead_graph if opts.lookahead else write_static_graph
+            graph, grammar, words = write(folder, lang, grammar, tree, model, lexicon)
         except DataError as error:
             raise DataError(f"{grammar_path} with {lang.directory}: {error}") from None
-        write_fst(folder / "HCLG.fst", graph, "const")
         write_lines(folder / "num_pdfs", [str(model.num_pdfs)])
         write_lines(folder / "transitions_checksum", [model.checksum])
         if not is_lang:
             write_fst(folder / "G.fst", grammar)
-            lang.words.write(folder / "words.txt")
+            words.write(folder / "words.txt")
             lang.phones.write(folder / "phones.txt")
             (folder / "phones").mkdir()
-            for path in copied:
-                shutil.copyfile(path, folder / "phones" / path.name)
-    logger.info("Wrote %s: %d states, %d arcs", directory / "HCLG.fst", graph.num_states, graph.num_arcs)
+            for name in _COPIED:
+                has_old_ids = opts.lookahead and name == "align_lexicon.int"
+                if (lang.directory / "phones" / name).exists() and not has_old_ids:
+                    shutil.copyfile(lang.directory / "phones" / name, folder / "phones" / name)
+    logger.info("Wrote %s: %d states, %d arcs", directory / always[0], graph.num_states, graph.num_arcs)
 
 
-def decoding_lexicon(lang: Lang, learnt: Path | None = None) -> tuple[Fst, list[int]]:
-    """L with disambiguation symbols, and those symbols. A lexicon's own silence figures are kept."""
+def write_static_graph(
+    folder: Path, lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel, lexicon: Lexicon
+) -> tuple[Fst, Fst, SymbolTable]:
+    """Write HCLG.fst. Returns it, and the grammar and the words as it numbers them."""
+    write_fst(folder / "HCLG.fst", graph := make_hclg(lang, grammar, tree, model, lexicon), "const")
+    return graph, grammar, lang.words
+
+
+def write_lookahead_graph(
+    folder: Path, lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel, lexicon: Lexicon
+) -> tuple[Fst, Fst, SymbolTable]:
+    """As `write_static_graph`, for HCLr.fst, Gr.fst and disambig_tid.int."""
+    words, labels = renumbered_words(lang)
+    (fst, disambig), end = lexicon, len(lang.pronunciations) + 1
+    graph = make_hcl(fst_ops.with_arcs(fst, olabel=labels[fst.arcs["olabel"]]), disambig, tree, model, end)
+    write_lookahead(folder / "HCLr.fst", graph)
+    first = model.num_transition_ids + 1
+    write_lines(folder / "disambig_tid.int", map(str, range(first, first + len(disambig))))
+
+    inputs, outputs = labels[grammar.arcs["ilabel"]], labels[grammar.arcs["olabel"]]
+    grammar = fst_ops.with_arcs(grammar, ilabel=inputs, olabel=outputs)
+    inputs = np.where(inputs == words.get("#0"), 0, inputs)
+    plain = fst_ops.with_arcs(grammar, ilabel=inputs, olabel=np.where(outputs == words.get("#0"), 0, outputs))
+    plain = fst_ops.arc_sort(fst_ops.connect(fst_ops.keep_arcs(plain, inputs < end)))
+    if plain.num_states == 0:
+        raise DataError(_NO_SENTENCE)
+    try:
+        write_grammar(folder / "Gr.fst", ngram_tables(grammar_model(plain, words), words), words)
+    except DataError:  # it is no n-gram model
+        write_grammar(folder / "Gr.fst", plain, words)
+    return graph.fst, fst_ops.arc_sort(grammar), words
+
+
+def decoding_lexicon(lang: Lang, learnt: Path | None = None) -> Lexicon:
+    """With what the file `learnt` holds, unless the lexicon has silence probabilities of its own."""
     if learnt is None or not lang.is_plain:
         return lang.lexicon_fst(disambig=True), lang.disambig_phones
     silence = Silence(lang.phones.symbol(lang.optional_silence), lang.silence_probability)
@@ -102,13 +148,13 @@ def decoding_lexicon(lang: Lang, learnt: Path | None = None) -> tuple[Fst, list[
 
 
 def make_hclg(
-    lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel, lexicon: tuple[Fst, list[int]] | None = None
+    lang: Lang, grammar: Fst, tree: Tree, model: TransitionModel, lexicon: Lexicon | None = None
 ) -> Fst:
     """Transition-ids to words."""
     graph, disambig = lexicon or decoding_lexicon(lang)
     graph = _logged("L o G", fst_ops.connect(fst_ops.compose(graph, _deterministic(grammar, lang))))
     if graph.num_states == 0:
-        raise DataError("the grammar accepts no sentence that the lexicon can pronounce")
+        raise DataError(_NO_SENTENCE)
     graph = fst_ops.minimize_encoded(fst_ops.determinize(graph))
     graph = with_hmms(_logged("LG", fst_ops.push_special(graph, _PUSH_TOLERANCE)), disambig, tree, model)
     graph = fst_ops.remove_local_epsilons(erase_disambig(_logged("H o CLG", graph), model))

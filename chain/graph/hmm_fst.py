@@ -13,13 +13,19 @@ from chain.hmm.tree import Tree
 from chain.io.fst import Fst
 
 
-def with_hmms(fst: Fst, disambig_phones: list[int], tree: Tree, model: TransitionModel) -> Fst:
+def with_hmms(
+    fst: Fst, disambig_phones: list[int], tree: Tree, model: TransitionModel, *, add_paths: bool = True
+) -> Fst:
     """det(H o C o fst), for a deterministic `fst`. Without right context, H and C keep it so."""
     fst, num_passed, windows = fst_ops.compose_context(
         fst, tree.context_width, tree.central_position, disambig_phones
     )
     fst = fst_ops.compose(_h_transducer(num_passed, windows, tree, model), fst)
-    return fst if tree.central_position == tree.context_width - 1 else fst_ops.determinize(fst)
+    return (
+        fst
+        if tree.central_position == tree.context_width - 1
+        else fst_ops.determinize(fst, add_paths=add_paths)
+    )
 
 
 def _h_transducer(num_passed: int, windows: np.ndarray, tree: Tree, model: TransitionModel) -> Fst:
@@ -34,7 +40,7 @@ def _h_transducer(num_passed: int, windows: np.ndarray, tree: Tree, model: Trans
     zeros = np.zeros_like(disambig)
     parts = [(zeros, zeros, model.num_transition_ids + np.minimum(disambig, num_passed), disambig, zeros)]
 
-    costs = -model.log_probs - _leaving_costs(model)[model.tuple_index]
+    costs = -model.log_probs - leaving_costs(model)[model.tuple_index]
     phones = windows[:, tree.central_position]
     entry_of_window = model.topology.entry_of_phone()[model.checked_phones(phones)]
     num_states = 1
@@ -82,7 +88,7 @@ def add_self_loops(fst: Fst, model: TransitionModel) -> Fst:
 
     num_new = int(is_new.sum())
     leaving = np.zeros(fst.num_states + num_new, np.float32)
-    leaving[state] = _leaving_costs(model)[model.tuple_index[loop]]
+    leaving[state] = leaving_costs(model)[model.tuple_index[loop]]
     looping, loop = state[loop > 0], loop[loop > 0]
     return Fst.from_arcs(
         np.concatenate([fst.sources, state[is_new], looping]),
@@ -104,7 +110,7 @@ def _self_loop_ids(model: TransitionModel) -> np.ndarray:
     return ids
 
 
-def _leaving_costs(model: TransitionModel) -> np.ndarray:
+def leaving_costs(model: TransitionModel) -> np.ndarray:
     """By tuple, -log(1 - self-loop probability), indexed as `_self_loop_ids` is."""
     ids = _self_loop_ids(model)
     staying = np.where(ids > 0, np.exp(model.log_probs[ids].astype(np.float64)), 0)

@@ -17,6 +17,8 @@ from chain.io.text import SymbolTable, read_lines
 from chain.lang.lexicon import Entry
 from chain.lang.topology import MAX_PHONE
 
+BOUNDARIES = {"": "nonword", "_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}  # by suffix
+
 
 class Pronunciation(NamedTuple):
     phones: tuple[int, ...]
@@ -79,9 +81,7 @@ class Lang:
     def word_boundary(self) -> dict[int, str]:
         """By phone: begin, end, internal, singleton or nonword. Empty if phones have no word positions."""
         path = self.directory / "phones/word_boundary.int"
-        if not path.exists():
-            return {}
-        return {_integers(path, number, fields[:1])[0]: fields[-1] for number, fields in read_lines(path)}
+        return read_word_boundary(path) if path.exists() else {}
 
     @cached_property
     def oov(self) -> int | None:
@@ -240,6 +240,15 @@ class Lang:
         if unknown := {phone for row in rows for phone in row} - set(self.real_phones):
             raise FormatError(f"{path}: phone {min(unknown)} is not in phones.txt")
         return rows
+
+
+def read_word_boundary(path: Path) -> dict[int, str]:
+    places = {}
+    for number, fields in read_lines(path):
+        if len(fields) != 2 or fields[1] not in BOUNDARIES.values():
+            raise FormatError(f"{path}:{number}: expected a phone's id and its place, such as '7 begin'")
+        places[_integers(path, number, fields[:1])[0]] = fields[1]
+    return places
 
 
 def _file(directory: Path, name: str) -> Path:

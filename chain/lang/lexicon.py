@@ -25,7 +25,7 @@ MAX_PHONES_PER_WORD = 1000
 LEAST = 0.01  # of a silence probability, its complement and a correction, so that no path is ruled out
 
 _MAX_WHOLE_WORD_PHONES = 100
-_VARIANT = re.compile(r"(?<=.)\([0-9]+\)$")
+VARIANT = re.compile(r"(?<=.)\([0-9]+\)$")
 _ODD_SPACE = re.compile(r"[^\S \t\n]")
 _CSV_LINES = (re.compile(r"^\S+[,;]"), re.compile(r'^".*"$'), re.compile(r"[,;]$"))
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
@@ -152,7 +152,7 @@ def _parse(path: Path, lines: list[Line]) -> list[Entry]:
             )
             count = 4 if has_pauses else 1
             figures, phones = _figures(phones[:count], f"{path}:{number}"), phones[count:]
-        word = _VARIANT.sub("", word) if word[-1] == ")" else word
+        word = VARIANT.sub("", word) if word[-1] == ")" else word
         word = word[1:] if word.startswith(("\\'", '\\"')) else word  # as HTK escapes a leading quote
         if (
             word in ("<eps>", "#0")

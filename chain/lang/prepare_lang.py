@@ -1,17 +1,20 @@
 """Write a lang folder with the files and numbering of Kaldi's `prepare_lang.sh`, and a chain topology."""
 
+import copy
+import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from chain.errors import DataError, OptionError
-from chain.io.folders import check_output_folder, output_folder
+from chain.io.folders import output_folder
 from chain.io.fst import write_fst
 from chain.io.stream import write_object
 from chain.io.text import SymbolTable, split_fields, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, read_dictionary
-from chain.lang.lang import Lang
+from chain.lang.lang import BOUNDARIES, Lang
 from chain.lang.lexicon import Entry
 from chain.lang.lexicon_fst import Silence, make_disambiguated_fst, make_lexicon_fst
 from chain.lang.topology import MAX_PHONE, chain_topology
@@ -19,7 +22,6 @@ from chain.options import option
 
 logger = logging.getLogger(__name__)
 
-_BOUNDARIES = {"": "nonword", "_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
 _ALWAYS = (
     "phones.txt",
     "words.txt",
@@ -69,20 +71,27 @@ class _PhoneSet:
         if not self.positional:
             return list(phones)
         silence = self.dictionary.silence
-        return [phone + suffix for phone in phones for suffix in _BOUNDARIES if suffix or phone in silence]
+        return [phone + suffix for phone in phones for suffix in BOUNDARIES if suffix or phone in silence]
 
-    def pronounce(self, entry: Entry) -> Entry:
+    def pronounce(self, entries: list[Entry]) -> list[Entry]:
         if not self.positional:
-            return entry
-        suffixes = ["_S"] if len(entry.phones) == 1 else ["_B", *["_I"] * (len(entry.phones) - 2), "_E"]
-        return entry._replace(phones=tuple(map(str.__add__, entry.phones, suffixes)))
+            return entries
+        names = self.dictionary.silence + self.dictionary.nonsilence
+        first, inner, last, only = ({name: name + end for name in names} for end in ("_B", "_I", "_E", "_S"))
+
+        def placed(phones: tuple[str, ...]) -> tuple[str, ...]:
+            if len(phones) == 1:
+                return (only[phones[0]],)
+            return (first[phones[0]], *map(inner.__getitem__, phones[1:-1]), last[phones[-1]])
+
+        return [Entry(e.word, placed(e.phones), e.probability, e.pauses) for e in entries]
 
     def questions(self) -> list[list[str]]:
         questions = [self.expand(group) for group in self.dictionary.extra_questions]
         if self.positional:
             for phones in (self.nonsilence, self.silence):
                 questions += [
-                    [phone for phone in phones if _suffix(phone) == suffix] for suffix in _BOUNDARIES
+                    [phone for phone in phones if _suffix(phone) == suffix] for suffix in BOUNDARIES
                 ]
         return [phones for phones in questions if phones]
 
@@ -94,54 +103,74 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         split_fields(opts.oov) != [opts.oov] or opts.oov in ("<eps>", "#0", "<s>", "</s>")
     ):
         raise OptionError(f"--oov={opts.oov}: give one word that is not a reserved symbol")
-    check_output_folder(directory, "lang", _ALWAYS, _MAYBE)
-    phone_set, phones = _read_phones(source, opts)
-    dictionary = phone_set.dictionary
-    entries = [phone_set.pronounce(entry) for entry in dictionary.entries]
-    words = SymbolTable(["<eps>", *(entry.word for entry in entries), "#0", "<s>", "</s>"])
-    probability = opts.sil_prob and (dictionary.silence_probability or opts.sil_prob)
-    silence = Silence(dictionary.optional_silence, probability, dictionary.sentence)
-    disambiguated = make_disambiguated_fst(entries, silence, phones, words)
-    if (directory / "G.fst").exists() and not _has_words(directory, words):
-        logger.warning("%s was made for the earlier words.txt; make it again", directory / "G.fst")
+    with lang_folder(directory) as folder:
+        table = None if opts.phone_symbol_table is None else SymbolTable.read(opts.phone_symbol_table)
+        names, positional = None, opts.position_dependent_phones
+        if table is not None:
+            names = phone_names(table, str(opts.phone_symbol_table))
+            if positional not in (None, positional := any(map(POSITION.search, names))):
+                raise OptionError(
+                    f"--position-dependent-phones contradicts {opts.phone_symbol_table}; leave the option out"
+                )
+        dictionary = read_dictionary(source, opts.oov, names)
+        probability = opts.sil_prob and (dictionary.silence_probability or opts.sil_prob)
+        dictionary = dataclasses.replace(dictionary, silence_probability=probability)
+        lang = write_lang(folder, dictionary, positional is not False, table, source)
+        if (directory / "G.fst").exists() and not _has_words(directory, lang.words):
+            logger.warning("%s was made for the earlier words.txt; make it again", directory / "G.fst")
+    return reported(lang, directory, dictionary)
 
-    with output_folder(directory, "lang", _ALWAYS, _MAYBE) as folder:
-        phones.write(folder / "phones.txt")
-        words.write(folder / "words.txt")
-        write_lines(folder / "oov.txt", [dictionary.oov])
-        write_lines(folder / "oov.int", [str(words[dictionary.oov])])
-        topology = chain_topology(phones[name] for name in phone_set.silence + phone_set.nonsilence)
-        write_object(folder / "topo", topology.write, binary=False)
-        write_fst(folder / "L.fst", make_lexicon_fst(entries, silence, phones, words))
-        write_fst(folder / "L_disambig.fst", disambiguated)
-        (folder / "phones").mkdir()
-        _write_phone_files(folder / "phones", phone_set, phones)
-        _write_word_files(folder / "phones", [*entries, Entry("<eps>", (silence.phone,))], phones, words)
+
+def lang_folder(directory: Path, *more: str) -> AbstractContextManager[Path]:
+    """The `output_folder` of a lang folder, which is also to get the files `more`."""
+    return output_folder(directory, "lang", _ALWAYS, [*_MAYBE, *more])
+
+
+def reported(lang: Lang, directory: Path, dictionary: Dictionary) -> Lang:
+    """`lang` at its final place."""
     logger.info(
         "Wrote %s: %d words, %d pronunciations, %d phones",
-        *(directory, len(words) - 4, len(entries), len(topology.phones)),
+        *(directory, len(lang.words) - 4, len(dictionary.entries), len(lang.real_phones)),
     )
-    return Lang(directory, phones, words)
+    return Lang(directory, lang.phones, lang.words)
+
+
+def phone_names(table: SymbolTable, name: str) -> list[str]:
+    """Those of a phones.txt that have an HMM, in order."""
+    names = [phone for phone in sorted(table, key=table.__getitem__)[1:] if not phone.startswith("#")]
+    if table.get("<eps>") != 0 or not names:
+        raise DataError(f"{name}: expected a phones.txt, with '<eps> 0' and then the phones")
+    return names
+
+
+def write_lang(
+    folder: Path, dictionary: Dictionary, positional: bool, table: SymbolTable | None, source: Path
+) -> Lang:
+    """Fill the empty `folder`. `table` has the phone ids to keep, and `source` is named in errors."""
+    phone_set = _PhoneSet(dictionary, positional)
+    phones = _numbered_phones(phone_set, table, source)
+    entries = phone_set.pronounce(dictionary.entries)
+    words = SymbolTable(["<eps>", *(entry.word for entry in entries), "#0", "<s>", "</s>"])
+    silence = Silence(dictionary.optional_silence, dictionary.silence_probability or 0.0, dictionary.sentence)
+    write_fst(folder / "L_disambig.fst", make_disambiguated_fst(entries, silence, phones, words))
+    write_fst(folder / "L.fst", make_lexicon_fst(entries, silence, phones, words))
+    phones.write(folder / "phones.txt")
+    words.write(folder / "words.txt")
+    write_lines(folder / "oov.txt", [dictionary.oov])
+    write_lines(folder / "oov.int", [str(words[dictionary.oov])])
+    topology = chain_topology(phones[name] for name in phone_set.silence + phone_set.nonsilence)
+    write_object(folder / "topo", topology.write, binary=False)
+    (folder / "phones").mkdir()
+    _write_phone_files(folder / "phones", phone_set, phones)
+    _write_word_files(folder / "phones", [*entries, Entry("<eps>", (silence.phone,))], phones, words)
+    return Lang(folder, phones, words)
 
 
 def _has_words(directory: Path, words: SymbolTable) -> bool:
     return (directory / "words.txt").exists() and SymbolTable.read(directory / "words.txt") == words
 
 
-def _read_phones(source: Path, opts: LangOptions) -> tuple[_PhoneSet, SymbolTable]:
-    """The dictionary with its phones, and the table that numbers them."""
-    table_path, positional = opts.phone_symbol_table, opts.position_dependent_phones
-    table = None if table_path is None else SymbolTable.read(table_path)
-    names = None
-    if table is not None:
-        names = [name for name in sorted(table, key=table.__getitem__)[1:] if not name.startswith("#")]
-        if table.get("<eps>") != 0 or not names:
-            raise DataError(f"{table_path}: expected a phones.txt, with '<eps> 0' and then the phones")
-        found = any(map(POSITION.search, names))
-        if positional not in (None, found):
-            raise OptionError(f"--position-dependent-phones contradicts {table_path}; leave the option out")
-        positional = found
-    phone_set = _PhoneSet(read_dictionary(source, opts.oov, names), positional is not False)
+def _numbered_phones(phone_set: _PhoneSet, table: SymbolTable | None, source: Path) -> SymbolTable:
     dictionary = phone_set.dictionary
     marked = [name for name in dictionary.silence + dictionary.nonsilence if _suffix(name)]
     if marked and phone_set.positional:
@@ -149,19 +178,16 @@ def _read_phones(source: Path, opts: LangOptions) -> tuple[_PhoneSet, SymbolTabl
             f"{source}: the phone {marked[0]} has a word position already; remove _B, _E, _I and _S"
         )
     all_phones = phone_set.silence + phone_set.nonsilence
-    if table is None:
-        phones = SymbolTable(["<eps>", *all_phones])
-    elif differing := set(all_phones).symmetric_difference(names or ()):
+    if table is not None and (differing := set(all_phones) ^ set(phone_names(table, str(source)))):
         raise DataError(
-            f"{table_path} and {source} differ in {min(differing)}; check which phones are silence"
+            f"{source} and the phone table differ in {min(differing)}; check which phones are silence"
         )
-    else:
-        phones = table
+    phones = SymbolTable(["<eps>", *all_phones]) if table is None else copy.deepcopy(table)
     if phones.next_id > MAX_PHONE:
         raise DataError(
             f"{source}: has over {MAX_PHONE} phones; check that each line is a word and its phones"
         )
-    return phone_set, phones
+    return phones
 
 
 def _write_phone_files(folder: Path, phone_set: _PhoneSet, phones: SymbolTable) -> None:
@@ -186,17 +212,17 @@ def _write_phone_files(folder: Path, phone_set: _PhoneSet, phones: SymbolTable) 
     write("roots", sets, "shared split {}")
     write("extra_questions", phone_set.questions())
     if phone_set.positional:
-        kinds = [(name, _BOUNDARIES[_suffix(name)]) for name in phone_set.silence + phone_set.nonsilence]
+        kinds = [(name, BOUNDARIES[_suffix(name)]) for name in phone_set.silence + phone_set.nonsilence]
         write_lines(folder / "word_boundary.txt", (f"{name} {kind}" for name, kind in kinds))
         write_lines(folder / "word_boundary.int", (f"{phones[name]} {kind}" for name, kind in kinds))
 
 
 def _write_word_files(folder: Path, entries: list[Entry], phones: SymbolTable, words: SymbolTable) -> None:
-    entries = sorted(entries)
+    entries, ids = sorted(entries), {name: str(id) for name, id in phones.items()}
     write_lines(folder / "align_lexicon.txt", (" ".join([e.word, e.word, *e.phones]) for e in entries))
     write_lines(
         folder / "align_lexicon.int",
-        (f"{words[e.word]} {words[e.word]} {_numbers(e.phones, phones)}" for e in entries),
+        (" ".join([word := str(words[e.word]), word, *map(ids.__getitem__, e.phones)]) for e in entries),
     )
     write_lines(folder / "wdisambig.txt", ["#0"])
     write_lines(folder / "wdisambig_phones.int", [str(phones["#0"])])

@@ -5,6 +5,14 @@ import math
 
 import numpy as np
 
+from chain.graph.hclg import GraphOptions, make_graph
+from chain.hmm.flat_tree import tied_biphone_tree
+from chain.hmm.transition_model import TransitionModel
+from chain.io.fst import write_fst
+from chain.io.stream import write_object
+from chain.lang.prepare_lang import LangOptions, prepare_lang
+from chain.lang.topology import chain_topology
+
 LEXICON = """\
 a AH
 a(2) EY
@@ -38,6 +46,23 @@ ngram 2=4
 
 \\end\\
 """
+
+
+def make_model(folder, text=LEXICON, lookahead=True, grammar=None, **options):
+    """A folder with a transition model, its tree and its graph. The lang folder is beside them."""
+    (folder / "model").mkdir(parents=True)
+    (folder / "lexicon.txt").write_text(text)
+    (folder / "lm.arpa").write_text(ARPA)
+    lang = prepare_lang(folder / "lexicon.txt", folder / "lang", LangOptions(**options))
+    tree = tied_biphone_tree(lang.phone_sets, [], min_biphone_count=0)
+    model = TransitionModel.from_tree(tree, chain_topology(lang.real_phones))
+    write_object(folder / "model/final.mdl", model.write)
+    write_object(folder / "model/tree", tree.write)
+    if grammar:
+        write_fst(folder / "G.fst", grammar(lang.words))
+    path = folder / ("G.fst" if grammar else "lm.arpa")
+    make_graph(lang, path, tree, model, folder / "model/graph", GraphOptions(lookahead=lookahead))
+    return lang, tree, model
 
 
 def arcs_from(fst, state):

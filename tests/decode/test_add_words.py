@@ -1,0 +1,110 @@
+import math
+
+import pytest
+
+from chain.decode.add_words import AddWordsOptions, add_words
+from chain.decode.recover import Sources
+from chain.errors import ChainError
+from chain.io.fst_lookahead import add_word_cost
+from chain.io.text import SymbolTable
+from chain.lm.const_arpa import read_const_arpa, write_const_arpa
+from chain.lm.grammar import grammar_model
+from support.decoding_graphs import make_model
+
+LEXICON = "a AE\nan AE N\nand AE N D\ncat K AE T\nto T UW\ntwo T UW\n"
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def pronunciations(folder):
+    return {" ".join([entry.word, *entry.phones]) for entry in Sources.open(folder).dictionary.entries}
+
+
+def language_model(folder):
+    sources = Sources.open(folder)
+    return grammar_model(sources.grammar, sources.words)
+
+
+def cost(model, sentence):
+    return model.costs(model.ids([*sentence.split(), "</s>"])).sum()
+
+
+@pytest.fixture
+def add(tmp_path):
+    def run(lines, **options):
+        (tmp_path / "new.txt").write_bytes(lines.encode())
+        return add_words(
+            tmp_path / "model", tmp_path / "new.txt", tmp_path / "out", AddWordsOptions(**options)
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("lookahead", [True, False])
+def test_words_are_added_and_all_else_is_kept(tmp_path, run, lookahead):
+    make_model(tmp_path, LEXICON, lookahead)
+    source, out = tmp_path / "model", tmp_path / "out"
+    (source / "tree").unlink()
+    (source / "README").write_text("the licence\n")
+    before = contents(source)
+    (tmp_path / "new.txt").write_bytes("\ufeffTan\r\n\r\nC++\tK UW\r\nto(2) T AE\r\n".encode())
+    guesses = run(
+        "chain-add-words", "--word-prob=0.01", source, tmp_path / "new.txt", out
+    ).stdout.splitlines()
+    assert guesses[0] == "tan T AE N"
+    assert pronunciations(out) == pronunciations(source) | {*guesses, "c++ K UW", "to T AE"}
+    model = language_model(out)
+    assert model.trie.cost[1 + model.index["tan"]] == pytest.approx(-math.log(0.01))
+    assert cost(model, "a cat") == pytest.approx(cost(language_model(source), "a cat"))
+    after = contents(out)
+    assert contents(source) == before and all(after[name] == before[name] for name in ("README", "final.mdl"))
+    assert ("graph/HCLG.fst" in after, "graph/HCLr.fst" in after) == (not lookahead, lookahead)
+
+
+def test_sentences_become_likelier_in_both_language_models(tmp_path, add):
+    make_model(tmp_path, LEXICON)
+    sources, old = Sources.open(tmp_path / "model"), language_model(tmp_path / "model")
+    (tmp_path / "model/rescore").mkdir()
+    write_const_arpa(tmp_path / "model/rescore/G.carpa", old, sources.words)
+    (tmp_path / "text.txt").write_text("Two to a cat.\nAn ant and two.\n" * 10)
+    assert {entry.word for entry in add("", text=tmp_path / "text.txt")} == {"ant"}
+    words = SymbolTable.read(tmp_path / "out/graph/words.txt")
+    for new in (language_model(tmp_path / "out"), read_const_arpa(tmp_path / "out/rescore/G.carpa", words)):
+        assert cost(new, "two to a cat") < cost(old, "two to a cat") - 3
+        assert cost(new, "an ant and two") < 6  # half the weight, at each of five steps
+
+
+def test_an_exports_penalty_stays_in_the_graph_and_out_of_the_model(tmp_path, add):
+    make_model(tmp_path, LEXICON)
+    plain = cost(language_model(tmp_path / "model"), "a cat")
+    add_word_cost(path := tmp_path / "model/graph/Gr.fst", path, 1.0)
+    (tmp_path / "model/graph/word_ins_penalty").write_text("--word-ins-penalty=1.0\n")
+    add("tan T AE N\n", word_prob=0.01)
+    model = language_model(tmp_path / "out")
+    assert model.trie.cost[1 + model.index["tan"]] == pytest.approx(-math.log(0.01))
+    assert cost(model, "a cat") == pytest.approx(plain)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "holds no words"),
+        ("cat\nnew york\n", "new.txt:2: 'york' is no phone of the model"),
+        ("#0 T\n", "cannot be a word"),
+        ("кот\n", "how to say кот"),
+    ],
+)
+def test_bad_words_are_refused_and_nothing_is_written(tmp_path, add, text, message):
+    make_model(tmp_path, LEXICON)
+    with pytest.raises(ChainError, match=message):
+        add(text)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_source_is_never_the_output(tmp_path):
+    make_model(tmp_path, LEXICON)
+    for out in (tmp_path / "model", tmp_path / "model/new", tmp_path):
+        with pytest.raises(ChainError, match="name a folder beside it"):
+            add_words(tmp_path / "model", tmp_path / "lexicon.txt", out, AddWordsOptions())
