@@ -11,7 +11,7 @@ def main(model: Path, words: Path, out_model: Path, *, opts: AddWordsOptions) ->
     """Copy a model, such as one of Vosk's, and teach the copy new words.
 
     WORDS has a word on each line, alone or with its phones. Pronunciations that are guessed are printed in
-    the same form, so that they can be corrected and given again. A word that the model knows becomes likelier.
+    the same form, so that they can be corrected and given again. A known word becomes likelier.
     """
     for entry in add_words(model, words, out_model, opts):
         print(entry.word, *entry.phones)

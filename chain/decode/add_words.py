@@ -21,7 +21,7 @@ from chain.io.stream import shown, write_object
 from chain.io.text import SymbolTable, read_lines
 from chain.lang.dictionary import Dictionary
 from chain.lang.lang import Lang
-from chain.lang.lexicon import MAX_PHONES_PER_WORD, VARIANT, Entry
+from chain.lang.lexicon import MAX_PHONES_PER_WORD, VARIANT, Entry, many_objects
 from chain.lang.prepare_lang import write_lang
 from chain.lang.probabilities import PRONUNCIATIONS
 from chain.lm import mix
@@ -55,6 +55,7 @@ class AddWordsOptions:
     spelling: TextOptions = group(TextOptions())
 
 
+@many_objects()
 def add_words(model_dir: Path, words_path: Path, out_dir: Path, opts: AddWordsOptions) -> list[Entry]:
     """Returns the pronunciations that were guessed."""
     sources = Sources.open(model_dir)

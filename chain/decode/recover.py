@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from chain.io.fst_lookahead import read_symbols
 from chain.io.text import SymbolTable, read_lines, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, make_dictionary
 from chain.lang.lang import BOUNDARIES, Lang, read_word_boundary
-from chain.lang.lexicon import Entry
+from chain.lang.lexicon import Entry, many_objects
 from chain.lang.prepare_lang import lang_folder, phone_names, reported, write_lang
 from chain.search.weights import Weights
 
@@ -74,7 +74,7 @@ class Sources:
 
     @cached_property
     def phones(self) -> SymbolTable:
-        """Without a phones.txt: SIL, SPN, SIL3, ... and P1, P2, ..., each with the word positions in a row."""
+        """Without a phones.txt: SIL, SPN, SIL3, ... and P1, P2, ..., from runs of word positions."""
         if self.experiment.has_phones:
             return self.experiment.phones
         suffixes = {place: suffix for suffix, place in BOUNDARIES.items()}
@@ -155,6 +155,7 @@ def with_word_cost(grammar: Fst, cost: float) -> Fst:
     return fst_ops.with_arcs(grammar, weight=grammar.arcs["weight"] + cost * (grammar.arcs["olabel"] != 0))
 
 
+@many_objects()
 def recover_lang(model_dir: Path, directory: Path) -> Lang:
     """Make a model's own lang folder. It also gets lexicon.txt, to read or edit, and the grammar G.fst."""
     sources = Sources.open(model_dir)
@@ -172,7 +173,12 @@ def recover_lang(model_dir: Path, directory: Path) -> Lang:
 
 def _lexicon_line(entry: Entry) -> str:
     figures = (entry.probability, *entry.pauses) if entry.pauses or entry.probability < 1 else ()
-    return " ".join([entry.word, *(repr(float(f"{figure:.3g}")) for figure in figures), *entry.phones])
+    return " ".join([entry.word, *map(_figure, figures), *entry.phones])
+
+
+@lru_cache(maxsize=1024)
+def _figure(value: float) -> str:
+    return repr(float(f"{value:.3g}"))
 
 
 def _renumbered(grammar: Fst, old: SymbolTable, new: SymbolTable) -> Fst:

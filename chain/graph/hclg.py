@@ -24,6 +24,7 @@ from chain.io.fst import Fst, write_fst
 from chain.io.fst_lookahead import write_grammar, write_lookahead
 from chain.io.text import SymbolTable, write_lines
 from chain.lang.lang import Lang
+from chain.lang.lexicon import many_objects
 from chain.lang.lexicon_fst import Silence, make_disambiguated_fst
 from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
 from chain.lm.grammar import grammar_model, read_grammar
@@ -60,6 +61,7 @@ class GraphOptions:
     )
 
 
+@many_objects()
 def make_graph(
     lang: Lang,
     grammar_path: Path,

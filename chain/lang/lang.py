@@ -14,7 +14,7 @@ import numpy as np
 from chain.errors import DataError, FormatError
 from chain.io.fst import Fst, read_fst
 from chain.io.text import SymbolTable, read_lines
-from chain.lang.lexicon import Entry
+from chain.lang.lexicon import Entry, many_objects
 from chain.lang.topology import MAX_PHONE
 
 BOUNDARIES = {"": "nonword", "_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}  # by suffix
@@ -93,17 +93,20 @@ class Lang:
         return self.words[names[0]] if names else None
 
     @cached_property
+    @many_objects()
     def pronunciations(self) -> dict[int, list[Pronunciation]]:
         """By word id."""
         path = _file(self.directory, "phones/align_lexicon.int")
-        real_phones = set(self.real_phones)
+        ids = {str(phone): phone for phone in self.real_phones}
         variants: dict[int, list[tuple[int, ...]]] = {}
         for number, fields in read_lines(path):
-            row = _integers(path, number, fields)
-            if not real_phones.issuperset(row[2:]):
-                raise FormatError(f"{path}:{number}: has a phone that is not in phones.txt")
-            if row[0] != 0 and row[2:]:
-                variants.setdefault(row[0], []).append(row[2:])
+            try:
+                word, phones = int(fields[0]), tuple(map(ids.__getitem__, fields[2:]))
+            except (KeyError, ValueError):
+                _integers(path, number, fields)
+                raise FormatError(f"{path}:{number}: has a phone that is not in phones.txt") from None
+            if word and phones:
+                variants.setdefault(word, []).append(phones)
         if self.oov is not None and self.oov not in variants:
             raise FormatError(f"{path}: lacks the word of oov.txt; make the folder with chain-prepare-lang")
         return {word: self._with_costs(word, sorted(phones)) for word, phones in variants.items()}

@@ -13,8 +13,9 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from chain.io.fst import Fst
+from chain.io.fst import ARC, Fst, offsets_of
 from chain.io.text import SymbolTable
 from chain.lang.lexicon import Entry, Pauses
 
@@ -71,22 +72,25 @@ def _transducer(
     """`mark` is the disambiguation symbol that tells optional silence from a word that sounds like it."""
     lengths = np.array([len(entry.phones) for entry in entries])
     labels = np.fromiter(
-        map(dict(phones).__getitem__, chain.from_iterable(e.phones for e in entries)), np.int32
+        map(dict(phones.items()).__getitem__, chain.from_iterable(e.phones for e in entries)), np.int32
     )
     word_ids = np.array([words[entry.word] for entry in entries])
     costs = 0.0 - np.log([entry.probability for entry in entries])
     lasts = np.cumsum(lengths) - 1
     firsts = lasts + 1 - lengths
     pause, probability = phones[silence.phone], silence.probability
-    parts: list[Sequence[np.ndarray]] = []
+    sources_of, parts = [], []
 
-    def add(*fields: object) -> None:
-        """Arcs, as source, target, phone, word and cost."""
-        parts.append(np.broadcast_arrays(*map(np.atleast_1d, fields)))  # type: ignore[arg-type]
+    def add(source: ArrayLike, target: ArrayLike, phone: ArrayLike, word: ArrayLike, cost: ArrayLike) -> None:
+        arcs = np.empty(max(np.size(source), np.size(target)) if np.size(source) else 0, ARC)
+        arcs["ilabel"], arcs["olabel"], arcs["weight"], arcs["nextstate"] = phone, word, cost, target
+        sources_of.append(np.broadcast_to(source, arcs.shape))
+        parts.append(arcs.view(np.int32))
 
     if silence.sentence is not None and probability > 0:
         loops = after_word, after_silence = 1, 2
-        figures = np.array([entry.pauses or Pauses(probability) for entry in entries])
+        usual = Pauses(probability)
+        figures = np.fromiter(chain.from_iterable(e.pauses or usual for e in entries), float).reshape(-1, 3)
         targets = 3 + np.arange(len(labels))
         inner = np.delete(np.arange(len(labels)), firsts)
         ends, chances = np.append(0, targets[lasts]), np.append(silence.sentence[0], figures[:, 0])
@@ -119,6 +123,7 @@ def _transducer(
         final[loop] = 0
     if mark is not None:
         add(loops, loops, phones["#0"], words["#0"], 0.0)
-    source, nextstate, ilabel, olabel, weight = map(np.concatenate, zip(*parts, strict=True))
-    order = np.argsort(olabel, kind="stable")
-    return Fst.from_arcs(source[order], nextstate[order], ilabel[order], olabel[order], weight[order], final)
+    sources, arcs = np.concatenate(sources_of), np.concatenate(parts).view(ARC)
+    order = np.argsort(sources << 32 | arcs["olabel"], kind="stable")
+    offsets = offsets_of(np.bincount(sources, minlength=len(final)))
+    return Fst(0, offsets, arcs.take(order), final.astype(np.float32))

@@ -15,7 +15,7 @@ from chain.io.stream import write_object
 from chain.io.text import SymbolTable, split_fields, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, read_dictionary
 from chain.lang.lang import BOUNDARIES, Lang
-from chain.lang.lexicon import Entry
+from chain.lang.lexicon import Entry, many_objects
 from chain.lang.lexicon_fst import Silence, make_disambiguated_fst, make_lexicon_fst
 from chain.lang.topology import MAX_PHONE, chain_topology
 from chain.options import option
@@ -96,6 +96,7 @@ class _PhoneSet:
         return [phones for phones in questions if phones]
 
 
+@many_objects()
 def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None) -> Lang:
     """Make the lang folder `directory` from a lexicon file or a Kaldi dict folder."""
     opts = opts or LangOptions()
