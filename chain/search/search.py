@@ -127,7 +127,8 @@ class Search:
         while not _advance(*fixed, self._tokens, self._links, self._table, self._heads, cursor):
             _prune(self._tokens, self._links, cursor, np.zeros(len(self._newest)), self._lattice_beam)
             if cursor[_FRAME] == stopped_at or 4 * max(cursor[_TOKENS], cursor[_LINKS]) > len(self._links):
-                self._tokens, self._links = (np.resize(a, 2 * len(a)) for a in (self._tokens, self._links))
+                self._tokens = _doubled(self._tokens, cursor[_TOKENS])
+                self._links = _doubled(self._links, cursor[_LINKS])
             self._table, stopped_at = np.zeros(2 * len(self._tokens), np.int32), cursor[_FRAME]
         cursor[_FRAME] = 0
 
@@ -170,6 +171,12 @@ class Search:
         if lookahead is None:
             return costs
         return costs + lookahead.grammar.final[tokens["context"]] - tokens["potential"]
+
+
+def _doubled(array: np.ndarray, used: int) -> np.ndarray:
+    larger = np.empty(2 * len(array), array.dtype)
+    larger[:used] = array[:used]
+    return larger
 
 
 def _epsilon_levels(fst: Fst, silent: np.ndarray, name: str) -> np.ndarray:
@@ -264,10 +271,8 @@ def _expand(
                         if match >= 0:
                             taken = lookahead.grammar.arcs[match]
                             word, entered, grammar_cost = taken.olabel, taken.nextstate, taken.weight
-                        entry, stop = (
-                            lookahead.grammar.closures[entered],
-                            lookahead.grammar.closures[entered + 1],
-                        )
+                        closures = lookahead.grammar.closures
+                        entry, stop = closures[entered], closures[entered + 1]
                     for place in range(entry, stop):
                         context, ahead, total = token.context, token.potential, weight
                         if lookahead is not None:
@@ -302,8 +307,8 @@ def _expand(
 
 @jit(inline="always")
 def _slot(tokens: np.ndarray, table: np.ndarray, first: int, state: int, context: int) -> int:
-    """The place of a state's token in the hash table. Tokens before `first` count as gaps."""
-    slot = ((state * 0x2545F491 + context * 0x4F1BBCDD) >> 8) & (len(table) - 1)
+    """A token's place in the hash table, near its neighbours'. Tokens before `first` count as gaps."""
+    slot = (state + (((state >> 3) * 0x2545F491 + context * 0x4F1BBCDD) >> 8)) & (len(table) - 1)
     while table[slot] >= first and (
         tokens[table[slot]].state != state or tokens[table[slot]].context != context
     ):
