@@ -109,6 +109,15 @@ def with_options(opts: T, values: Mapping[str, str], prefix: str = "") -> T:
     return dataclasses.replace(instance, **changes)
 
 
+def with_keywords(opts: T, keywords: Mapping[str, object], function: str) -> T:
+    """`with_options` for the keywords of the function that chain-`function` calls. None leaves a default."""
+    values = {name.replace("_", "-"): format_value(v) for name, v in keywords.items() if v is not None}
+    if unknown := values.keys() - {entry.name for entry in list_options(opts)}:
+        name = min(unknown).replace("-", "_")
+        raise OptionError(f"{name} is not an option of {function}; see chain-{function} --help")
+    return with_options(opts, values)
+
+
 def parse_path(text: str, role: str) -> Path:
     """Path("") would be the current folder. Errors call the name `role`."""
     if not text:

@@ -12,8 +12,8 @@ import pytest
 
 import chain
 from chain.cli.command import command
-from chain.errors import DataError
-from chain.options import group, option
+from chain.errors import DataError, OptionError
+from chain.options import group, option, with_keywords
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,13 @@ def test_a_config_file_quotes_and_comments_as_a_shell_does(main, calls, tmp_path
 @pytest.mark.parametrize(("word", "mode"), [("No", "no"), ("false", "no"), ("True", "yes")])
 def test_choices_take_any_case_and_kaldis_booleans(main, calls, word, mode):
     assert main([f"--mode={word}", "a", "b"]) == 0 and calls[0][3].mode == mode
+
+
+def test_keywords_are_checked_like_options():
+    assert with_keywords(Inner(), {"max_active": 3}, "tool") == Inner(3)
+    assert with_keywords(Outer(), {"mode": True, "beam": None}, "tool") == Outer(mode="yes")
+    with pytest.raises(OptionError, match="min_active is not an option of tool; see chain-tool --help"):
+        with_keywords(Inner(), {"min_active": 3}, "tool")
 
 
 def test_unusable_names_get_one_line(main, calls, capsys):

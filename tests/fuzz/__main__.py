@@ -27,6 +27,7 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")  # each thread 
 from fuzz.folders import make_folder_targets
 from fuzz.mutations import mutate
 from fuzz.targets import make_targets
+from fuzz.vosk_graphs import make_vosk_targets
 
 from chain.errors import ChainError
 
@@ -127,7 +128,7 @@ def main():
     os.chdir(folder := tempfile.mkdtemp(prefix="fuzz-", dir=args.keep))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a mutated name may be "-"
     logging.disable()
-    targets = make_targets() | make_folder_targets()
+    targets = make_targets() | make_folder_targets() | make_vosk_targets()
     fuzzers = [Fuzzer(name, targets[name], args.seed, args.seconds) for name in args.only or targets]
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
