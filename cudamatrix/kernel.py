@@ -17,8 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from cudamatrix import driver
-
 KERNELS = Path(__file__).parent / "kernels"
 NVRTC_OPTIONS = ("--std=c++17",)
 
@@ -52,14 +50,11 @@ class Kernel:
     def _function(self) -> Any:
         return self._get_module().get_function(self._name)
 
-    def __call__(
-        self, grid: Extent, block: Extent, *args: Any, shared_bytes: int = 0, early: bool = False
-    ) -> None:
+    def __call__(self, grid: Extent, block: Extent, *args: Any, shared_bytes: int = 0) -> None:
         """Launch, unless the grid is empty.
 
         Python's int and bool are passed as `int`, and float as `float`. NumPy scalars and records are passed
         by value as they are typed, device arrays and `CuMatrix` as pointers, and None as a null pointer.
-        early: the kernel begins with `await_previous_kernel()`, so it may start while that one ends.
         """
         grid = grid if isinstance(grid, tuple) else (grid,)
         block = block if isinstance(block, tuple) else (block,)
@@ -67,11 +62,7 @@ class Kernel:
             return
         if shared_bytes and shared_bytes > self._allowed_shared_bytes.get(gpu := self._current_gpu(), 0):
             self._function.max_dynamic_shared_size_bytes = self._allowed_shared_bytes[gpu] = shared_bytes
-        arguments = tuple(map(_argument, args))
-        if early and driver.can_launch_early(self._current_gpu()):
-            driver.launch_early(self._function.kernel.ptr, grid, block, arguments, shared_bytes)
-        else:
-            self._function(grid, block, arguments, shared_mem=shared_bytes)
+        self._function(grid, block, tuple(map(_argument, args)), shared_mem=shared_bytes)
 
 
 def _argument(value: Any) -> Any:

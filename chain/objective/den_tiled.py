@@ -105,7 +105,7 @@ class TiledDenominator:
         kernel, parts = _kernel(name), matrix.thread_blocks(self._block[1])
         arguments = matrix.struct(), *self._common, *more
         for t in frames:
-            kernel((1 + parts, self._tiles), self._block, *arguments, t, early=True)
+            kernel((1 + parts, self._tiles), self._block, *arguments, t)
         return parts
 
 

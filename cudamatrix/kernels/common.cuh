@@ -18,13 +18,6 @@
 constexpr int WARP_SIZE = 32;
 constexpr unsigned FULL_MASK = 0xffffffffu;
 
-// Comes before any access to global memory in a kernel that is launched `early`. It lets the next start early too.
-__device__ __forceinline__ void await_previous_kernel() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 // The upper half of a float32. It is for storage: arithmetic goes through to_float and from_float.
 struct bf16 {
   unsigned short bits;

@@ -149,7 +149,6 @@ __device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* p
 // coefficients of the forward pass and of self-repair.
 extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
     gather_statistics(Activation a, Statistics s, int rows, float* partials, unsigned* arrivals) {
-  await_previous_kernel();
   const int first_col = own_col(a, blockIdx.x);
   float sums[3][WIDTH] = {};
   over_rows<8>(first_col < a.cols ? rows : 0, [&](auto count, int row, int step) {
@@ -220,7 +219,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     activate(Activation a, const T* bypass, int bypass_stride, const int* bypass_frames, float bypass_scale,
              T* target, int target_stride, float* norms, int norms_stride) {
   const Patch p(a, true);
-  await_previous_kernel();
   float mean[WIDTH], scale[WIDTH], squares = 0;
   if (p.end) load(a.coefficients + MEAN * a.cols + p.col, mean), load(a.coefficients + SCALE * a.cols + p.col, scale);
   const int base = p.frame * a.rows_per_frame, bypass_base = bypass ? bypass_frames[p.frame] * a.rows_per_frame : 0;
@@ -258,7 +256,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 // Sums g and g * (r - mean), and sets the coefficients of batchnorm's backward pass.
 extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
     gather_derivs(Activation a, const T* deriv, int deriv_stride, float* partials, unsigned* arrivals) {
-  await_previous_kernel();
   const int first_col = own_col(a, blockIdx.x);
   float sums[2][WIDTH] = {}, mean[WIDTH];
   if (first_col < a.cols) load(a.coefficients + MEAN * a.cols + first_col, mean);
@@ -294,7 +291,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     backpropagate(Activation a, const T* deriv, int deriv_stride, T* target, int target_stride, float* norms,
                   int norms_stride) {
   const Patch p(a, true);
-  await_previous_kernel();
   // The derivative of an active unit is scale * g + slope * x + offset.
   float scale[WIDTH], slope[WIDTH], offset[WIDTH], repair[WIDTH], squares = 0;
   if (p.end) {

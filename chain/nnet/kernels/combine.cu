@@ -22,7 +22,6 @@ extern "C" __global__ void combine(Block target, int num_sequences, const float*
   const int groups = target.cols / WIDTH, frame = blockIdx.x;
   const int item = blockIdx.y * blockDim.x + threadIdx.x;
   const int group = item % groups, first = item / groups * ROWS;
-  await_previous_kernel();
   if (first >= num_sequences) return;
 
   float sum[ROWS][WIDTH];

@@ -101,7 +101,7 @@ class _Launcher:
         return load_kernel(KERNELS / "activation.cu", name, **self._defines)
 
     def _launch(self, kernel: Kernel, grid: int | tuple[int, int], *args: Any) -> None:
-        kernel(grid, _THREADS, self._activation, *args, early=True)
+        kernel(grid, _THREADS, self._activation, *args)
 
 
 def _pointer(array: Array | None) -> int:

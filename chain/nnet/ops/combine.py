@@ -71,7 +71,6 @@ def _on_gpu(device: Device, target: CuMatrix, sources: list[CuMatrix], expressio
         upload_records(device, terms),
         int(filled.max()),
         device.array(maps),
-        early=True,
     )
 
 

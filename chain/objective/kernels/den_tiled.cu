@@ -158,7 +158,6 @@ __device__ __forceinline__ void await(const float* sums, Lanes& v) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) den_forward(RowBlocks matrix, Graph graph, Workspace work, int t) {
   const int width = graph.width;
-  await_previous_kernel();
   const int part = draw_part(work);
   if (part < 0) {
     if (t > 0) add_up(graph, work, gridDim.x - 1, at(work.totals, graph, t));
@@ -211,7 +210,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     den_backward(RowBlocks matrix, Graph graph, Workspace work, Minibatch batch, int t) {
   const int states = graph.num_states, width = graph.width;
   const bool last = t + 1 == batch.num_frames;
-  await_previous_kernel();
   const int part = draw_part(work);
   if (part < 0) {
     if (!last) add_up(graph, work, gridDim.x - 1, at(work.leaked, graph, t % 2));

@@ -20,7 +20,6 @@ runtime = SimpleNamespace(
     cudaDevAttrMaxSharedMemoryPerBlockOptin=232448,
     cudaDevAttrMultiProcessorCount=8,
     deviceGetAttribute=lambda attribute, index: attribute,
-    driverGetVersion=lambda: 12000,  # too old for early launches, which pass CuPy by
     free=lambda pointer: None,
     getDevice=lambda: 0,
     getDeviceCount=lambda: 1,
