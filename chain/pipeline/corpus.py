@@ -21,7 +21,6 @@ from chain.pipeline.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-SPEEDS = (0.9, 1.0, 1.1)
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.02, 300
 
 
@@ -86,8 +85,9 @@ def perturbation(opts: TrainOptions) -> Callable[[DataDir], DataDir] | None:
     corrupts = opts.augment.noisy_copies > 0 or opts.augment.telephone
     if opts.lat_dir or not (opts.speed_perturb or opts.volume_perturb or corrupts):
         return None
-    speeds = SPEEDS if opts.speed_perturb else (1.0,)
-    return partial(perturb, speeds=speeds, volume=opts.volume_perturb, seed=opts.srand, augment=opts.augment)
+    return partial(
+        perturb, speeds=opts.speeds, volume=opts.volume_perturb, seed=opts.srand, augment=opts.augment
+    )
 
 
 def hold_out(data: DataDir, opts: TrainOptions) -> np.ndarray:

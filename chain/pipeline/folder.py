@@ -15,8 +15,6 @@ from chain.pipeline.recipe import Recipe
 from chain.pipeline.run import Run
 from chain.search.weights import Weights
 
-NEW_MODEL_WEIGHTS = Weights(0.85, 0.5)
-
 
 @contextmanager
 def skipped_list(run: Run) -> Iterator[Path | None]:
@@ -66,7 +64,7 @@ def open_folder(
         settings.check_inputs(directory, record, inputs, utterances, any_audio=lossy)
         if run.is_finished:
             return
-        migration.migrate_folder(directory, record)
+        migration.migrate_folder(directory, record, inputs)
     if not (directory / settings.UTTERANCES).exists():  # it is written last, in case this run is killed
         weights.write(directory)
     if xconfig:

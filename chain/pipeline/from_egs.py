@@ -22,10 +22,10 @@ from chain.lang.lang import Lang
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
 from chain.pipeline import migration, settings
-from chain.pipeline.folder import NEW_MODEL_WEIGHTS, copy_into, open_folder, stored_xconfig
+from chain.pipeline.folder import copy_into, open_folder, stored_xconfig
 from chain.pipeline.network import Interface, network_xconfig, new_network
 from chain.pipeline.options import TrainOptions
-from chain.pipeline.recipe import Recipe, choose_recipe, natural_share
+from chain.pipeline.recipe import Recipe, choose_recipe, decoding_weights, natural_share
 from chain.pipeline.run import Run
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def train_from_egs(run: Run, egs_dir: Path, data_dir: Path, lang: Lang) -> None:
         "the tree and graphs": settings.file_digest(map(graphs.path, _GRAPHS)),
         "the network": settings.digest(xconfig),
     }
-    open_folder(run, record, recipe, inputs, None, xconfig, NEW_MODEL_WEIGHTS)
+    open_folder(run, record, recipe, inputs, None, xconfig, decoding_weights(hours))
     if run.is_finished:
         return
     logger.info("%d examples, %.2f hours; training on %s", egs.num_examples, hours, run.device.name)

@@ -6,7 +6,7 @@ its defaults, which are kept here. Options that came later get the value that do
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from chain.batches.records import RecordFile
 from chain.batches.stores import AlignmentStore
 from chain.data.data_dir import DataDir
 from chain.experiment.record import FORMAT_VERSION, Record
+from chain.lang.lang import Lang
 from chain.pipeline.alignment import ALIGNMENTS
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import sizes_and_rates
@@ -78,6 +79,8 @@ def with_later_options(record: Record, num_ranks: int) -> Record:
     given = frozenset(name for name, value in options.items() if value != _DEFAULTS_1.get(name, "None"))
     settings = {name: value for name, value in record.settings.items() if value != "None"}
     later = _LATER_OPTIONS | {"--l2-regularize-factor": str(1 / num_ranks)}
+    if given.isdisjoint(["--init", "--egs-dir"]):
+        later["--cmvn"] = "none"
     return Record(later | settings, given, record.version)
 
 
@@ -99,7 +102,12 @@ def decoded_otherwise(record: Record, data: DataDir) -> set[str]:
     }
 
 
-def migrate_folder(directory: Path, record: Record) -> None:
+def misread_lang(record: Record, lang: Lang) -> bool:
+    """Format 1 took Kaldi's silence probabilities for other numbers, and its digest is of those."""
+    return record.version < FORMAT_VERSION and lang.has_pauses
+
+
+def migrate_folder(directory: Path, record: Record, inputs: Mapping[str, str]) -> None:
     """Of an unfinished run. The record comes last, so that a killed migration is done again."""
     if record.version == FORMAT_VERSION:
         return
@@ -111,7 +119,7 @@ def migrate_folder(directory: Path, record: Record) -> None:
             AlignmentStore.write(work / ALIGNMENTS, 1, _old_alignments(RecordFile(work / "alignments")))
     elif (directory / "flat_start").exists():
         logger.warning("%s: the flat-start stage no longer exists, so alignment starts again", directory)
-    dataclasses.replace(record, version=FORMAT_VERSION).write(directory)
+    Record(record.settings | dict(inputs), record.given).write(directory)
 
 
 def _old_alignments(store: RecordFile) -> Iterator[tuple[int, PhoneAlignment]]:

@@ -14,7 +14,7 @@ from chain.pipeline.recipe import FULL_RATE_LAYERS, Recipe
 
 # Each convolution layer: the width of the hidden layers over its filters, and whether it halves the bands.
 _CONVOLUTIONS = ((16, False), (16, False), (12, True), (12, False), (12, True), (6, True))
-_IVECTOR_MAPS = 5
+_IVECTOR_DIM, _IVECTOR_MAPS = 100, 5
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,6 @@ class Interface:
     ivector_dim: int
     num_pdfs: int
     mfcc: MfccOptions | None
-
-    @property
-    def has_bands(self) -> bool:
-        """Whether the features can be turned back into mel bands."""
-        return self.mfcc is not None and not (self.mfcc.use_energy or self.mfcc.htk_compat)
 
     def check(self, nnet: Nnet, source: object) -> None:
         inputs = {"input": self.feature_dim} | ({"ivector": self.ivector_dim} if self.ivector_dim else {})
@@ -47,10 +42,24 @@ class Interface:
                 )
 
 
+def has_bands(mfcc: MfccOptions | None) -> bool:
+    """Whether the features can be turned back into mel bands."""
+    return mfcc is not None and not (mfcc.use_energy or mfcc.htk_compat)
+
+
+def xconfig_ivector_dim(opts: TrainOptions) -> int:
+    """The size of the i-vectors that the user's network takes, or 0."""
+    for _, fields in read_lines(opts.xconfig) if opts.xconfig else ():
+        if fields[0] == "input" and "name=ivector" in fields:
+            size = next((field[4:] for field in fields if field.startswith("dim=")), "")
+            return int(size) if size.isdecimal() else _IVECTOR_DIM
+    return 0
+
+
 def network_xconfig(interface: Interface, recipe: Recipe, opts: TrainOptions) -> str:
     if opts.xconfig:
         return _numbered_text(opts)
-    if recipe.convolution and not interface.has_bands:
+    if recipe.convolution and not has_bands(interface.mfcc):
         raise OptionError("--convolution needs mel bands, so MFCCs with known settings; leave it out")
     body = _convolutional_body if recipe.convolution else _plain_body
     return "\n".join([*_input_layers(interface, opts), *body(interface, recipe), *_outputs(recipe, opts)])
@@ -106,16 +115,16 @@ def _numbered_text(opts: TrainOptions) -> str:
 
 
 def _input_layers(interface: Interface, opts: TrainOptions) -> list[str]:
-    mfcc, has_bands = interface.mfcc, interface.has_bands
+    mfcc = interface.mfcc
     lines = ["input name=ivector dim=$ivector_dim"] if interface.ivector_dim else []
     lines.append("input name=input dim=$feat_dim")
-    if mfcc is not None and has_bands:
+    if mfcc is not None and has_bands(mfcc):
         lines.append(
             f"idct-layer name=idct dim=$feat_dim cepstral-lifter={mfcc.cepstral_lifter:g} "
             "affine-transform-file=idct.mat"
         )
     lines.append("batchnorm-component name=batchnorm0")
-    if has_bands and opts.spec_augment:
+    if has_bands(mfcc) and opts.spec_augment:
         lines.append(
             f"spec-augment-layer name=spec-augment freq-max-proportion={opts.freq_mask:g} "
             f"time-zeroed-proportion={opts.time_mask:g} time-mask-max-frames=20"

@@ -6,7 +6,7 @@ from pathlib import Path
 from chain.data.augment import AugmentOptions
 from chain.data.check import CheckOptions
 from chain.errors import OptionError
-from chain.feat.front_end import FrontEndOptions
+from chain.feat.front_end import CmvnMode, FrontEndOptions
 from chain.nnet.device_nnet import PRECISION_HELP, Precision
 from chain.objective.options import ChainTrainingOptions
 from chain.options import UseGpu, group, option
@@ -74,7 +74,7 @@ class TrainOptions:
     num_extra_lm_states: int = option(2000, "The phone LM's states beyond those of a trigram", minimum=0)
 
     epochs: float | None = option(
-        None, "Passes over the data, each at all speeds" + _AUTO, above=0, maximum=1e6
+        None, "Passes over the data, each over all its copies" + _AUTO, above=0, maximum=1e6
     )
     flat_start_epochs: float | None = option(
         None, "Rounds of the aligner's training. Default: 4", above=0, maximum=1e3
@@ -111,14 +111,25 @@ class TrainOptions:
     spec_augment: bool = option(True, "Mask bands and frames of the features")
     freq_mask: float = option(0.5, "SpecAugment's widest band, as a share of all", above=0, maximum=0.9)
     time_mask: float = option(0.2, "SpecAugment's share of masked frames", minimum=0, maximum=0.9)
-    dropout: float = option(0.3, "Peak of the dropout schedule, at mid-training", minimum=0, maximum=0.5)
+    dropout: float | None = option(
+        None, "Peak of the dropout schedule, at mid-training" + _AUTO, minimum=0, maximum=0.5
+    )
 
-    augment: AugmentOptions = group(AugmentOptions())
+    augment: AugmentOptions = group(AugmentOptions(noisy_copies=2))
     objective: ChainTrainingOptions = group(
         ChainTrainingOptions(leaky_hmm_coefficient=0.1, xent_regularize=0.1)
     )
     front_end: FrontEndOptions = group(FrontEndOptions())
     check: CheckOptions = group(CheckOptions())
+
+    @property
+    def speeds(self) -> tuple[float, ...]:
+        return (0.9, 1.0, 1.1) if self.speed_perturb else (1.0,)
+
+    @property
+    def cmvn(self) -> CmvnMode | None:
+        """None where a given model or Kaldi's examples decide."""
+        return self.front_end.cmvn or (None if self.init or self.egs_dir else "online")
 
     def __post_init__(self) -> None:
         for name, others in _ALTERNATIVES:

@@ -29,15 +29,22 @@ from chain.feat.front_end import FrontEnd
 from chain.lang.lang import Lang
 from chain.lang.probabilities import PRONUNCIATIONS
 from chain.nnet.model import read_model
-from chain.options import format_value, list_options, parse_path, with_options
+from chain.options import parse_path, with_keywords
 from chain.pipeline import alignment, kaldi_folders, migration, settings, stages
 from chain.pipeline.corpus import Corpus, hold_out, perturbation
 from chain.pipeline.features import FEATURES, store_features
-from chain.pipeline.folder import NEW_MODEL_WEIGHTS, copy_into, open_folder, skipped_list, stored_xconfig
+from chain.pipeline.folder import copy_into, open_folder, skipped_list, stored_xconfig
 from chain.pipeline.from_egs import train_from_egs
-from chain.pipeline.network import Interface, network_xconfig, new_network, with_learning_rate_factors
+from chain.pipeline.network import (
+    Interface,
+    has_bands,
+    network_xconfig,
+    new_network,
+    with_learning_rate_factors,
+    xconfig_ivector_dim,
+)
 from chain.pipeline.options import TrainOptions
-from chain.pipeline.recipe import Recipe, choose_recipe, natural_share
+from chain.pipeline.recipe import Recipe, choose_recipe, decoding_weights, natural_share
 from chain.pipeline.run import Run
 from chain.trainer.ranks import Ranks, launched_ranks
 from cudamatrix.device import Device, select_device
@@ -52,15 +59,9 @@ def train(data_dir: str | Path, lang_dir: str | Path, exp_dir: str | Path, **opt
 
     train("data/train", "data/lang", "exp/chain", epochs=10, use_gpu="no")
     """
-    values = {
-        name.replace("_", "-"): format_value(value) for name, value in options.items() if value is not None
-    }
-    if unknown := values.keys() - {entry.name for entry in list_options(TrainOptions())}:
-        raise OptionError(
-            f"{min(unknown).replace('-', '_')} is not an option of train; see chain-train --help"
-        )
+    opts = with_keywords(TrainOptions(), options, "train")
     exp_dir = parse_path(str(exp_dir), "exp_dir")
-    run_pipeline(Path(data_dir), Path(lang_dir), exp_dir, with_options(TrainOptions(), values))
+    run_pipeline(Path(data_dir), Path(lang_dir), exp_dir, opts)
 
 
 def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions) -> None:
@@ -113,7 +114,7 @@ class _Given:
 
     @classmethod
     def open(cls, opts: TrainOptions, data: DataDir, lang: Lang) -> "_Given":
-        needs: list[Part] = ["model", "tree", "phones"]
+        needs: list[Part] = ["model", "tree"]
         if not (opts.front_end.mfcc_config or data.has_features):
             needs.append("features")
         if not (opts.front_end.ivector_extractor or opts.front_end.online_ivectors):
@@ -175,7 +176,9 @@ def _check(
 ) -> CheckedData:
     """The one pass over the audio. A resumed run keeps its kind of features, even if that was a default."""
     opts, perturb = run.opts, perturbation(run.opts)
-    front_end = (given.init.front_end if given.init else FrontEnd()).with_options(opts.front_end)
+    front_end = (given.init.front_end if given.init else FrontEnd()).with_options(
+        dataclasses.replace(opts.front_end, cmvn=opts.cmvn)
+    )
     dim = given.init.model.nnet.input_dims().get("input") if given.init else None
     is_done = run.is_finished or (run.work / FEATURES).exists()
     if is_described := run.record is not None and (run.directory / "frame_subsampling_factor").exists():
@@ -209,11 +212,12 @@ def _begin(
 ) -> tuple[Recipe, Interface, str]:
     """Try the network now, so that a mistake in it costs no time. Then record or compare the settings."""
     opts, front_end = run.opts, checked.front_end
-    recipe = choose_recipe(checked.hours * natural_share(checked.num_frames), opts)
+    hours = checked.hours * natural_share(checked.num_frames)
+    recipe = choose_recipe(hours, opts, has_bands=has_bands(front_end.mfcc), on_gpu=run.device.is_gpu)
     record = run.record and migration.with_recipe(run.record, checked.hours, opts)
     recipe = settings.resumed_recipe(run.directory, record, recipe) if record else recipe
     num_pdfs = source.tree.num_pdfs if (source := given.init or given.tree) else _TRIAL_PDFS
-    ivector_dim = front_end.ivector_dim or recipe.ivector_dim
+    ivector_dim = front_end.ivector_dim or recipe.ivector_dim or xconfig_ivector_dim(opts)
     interface = Interface(checked.feature_dim, ivector_dim, num_pdfs, front_end.mfcc)
     inputs = {f"the content of {name}": settings.file_digest(paths) for name, paths in given.files().items()}
     if given.init:
@@ -224,9 +228,11 @@ def _begin(
         nnet, inputs["the network"] = new_network(xconfig, interface, opts), settings.digest(xconfig)
     with_learning_rate_factors(nnet, opts.learning_rate_factors)
     inputs["the lang folder"] = settings.lang_digest(lang)
+    if record and migration.misread_lang(record, lang):
+        record.settings.pop("the lang folder", None)
     if extractor := opts.front_end.ivector_extractor:
         inputs["the content of --ivector-extractor"] = settings.file_digest([extractor / "final.ie"])
-    weights = given.init.weights if given.init else NEW_MODEL_WEIGHTS
+    weights = given.init.weights if given.init else decoding_weights(hours)
     open_folder(run, record, recipe, inputs, checked, xconfig, weights)
     logger.info(
         "%d utterances, %.2f hours; training on %s", len(checked.data), checked.hours, run.device.name

@@ -5,6 +5,7 @@ augmentation. The columns for 0.7 and 5 hours were chosen on held-out speakers o
 larger ones follow Kaldi's recipes, with the weight decay that those have once it is divided among their jobs.
 """
 
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ import numpy as np
 
 from chain.options import format_value
 from chain.pipeline.options import TrainOptions
+from chain.search.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 Table = Mapping[str, Sequence[float]]
 
@@ -33,6 +37,8 @@ FULL_RATE_LAYERS = 3  # of TDNN-F, for which convolution stands in
 _FLAT_START_EPOCHS = 4.0
 _FINE_TUNING_SHARE = 0.25  # of the epochs and of the learning rate
 _DECAY = 10
+_DROPOUT = 0.3
+_SMALL_CORPUS = 2  # hours
 
 # The phone LM is not smoothed, so a 4-gram of minutes of speech allows little but their transcripts. A model
 # then unlearns whatever else it could tell apart.
@@ -58,10 +64,11 @@ class Recipe:
     initial_learning_rate: float
     final_learning_rate: float
     parameter_l2: float
+    dropout: float
 
     def describe(self, *, with_network: bool) -> str:
         """The options that would give this training stage."""
-        names = ["epochs", "minibatch_size", "initial_learning_rate", "final_learning_rate"]
+        names = ["epochs", "minibatch_size", "initial_learning_rate", "final_learning_rate", "dropout"]
         if with_network:
             names += ["convolution", "ivector_dim", "dim", "bottleneck_dim", "layers", "parameter_l2"]
         values = {name: getattr(self, name) for name in names}
@@ -69,15 +76,28 @@ class Recipe:
         return " ".join(f"--{name.replace('_', '-')}={text}" for name, text in texts.items())
 
 
-def choose_recipe(hours: float, opts: TrainOptions) -> Recipe:
+def choose_recipe(
+    hours: float, opts: TrainOptions, *, has_bands: bool = False, on_gpu: bool = False
+) -> Recipe:
+    """has_bands: whether the features are MFCCs of known settings, which convolution and SpecAugment need."""
     values = sizes_and_rates(hours, opts, _TABLE)
-    convolution = bool(opts.convolution)
+    is_default_network = has_bands and not (opts.init or opts.xconfig)
+    suits = is_default_network and hours >= _SMALL_CORPUS
+    if opts.convolution is None and suits and not on_gpu:
+        logger.info("On a CPU the network has no convolution; --convolution=true is slower and more accurate")
+    convolution = suits and on_gpu if opts.convolution is None else opts.convolution
     if convolution and opts.layers is None:
         values["layers"] -= min(FULL_RATE_LAYERS, values["layers"] // 3)
+    if opts.epochs is None and not opts.lat_dir and not opts.egs_dir:
+        clean = len(opts.speeds)
+        copies = clean + opts.augment.noisy_copies + opts.augment.telephone
+        values["epochs"] = float(f"{values['epochs'] * clean / copies:.2g}")
+    needs_dropout = hours < _SMALL_CORPUS or not (is_default_network and opts.spec_augment)
     return Recipe(
         **values,
         convolution=convolution,
         ivector_dim=opts.ivector_dim or 0,
+        dropout=_DROPOUT * needs_dropout if opts.dropout is None else opts.dropout,
         flat_start_epochs=opts.flat_start_epochs or _FLAT_START_EPOCHS,
     )
 
@@ -96,6 +116,11 @@ def sizes_and_rates(hours: float, opts: TrainOptions, table: Table) -> dict:
     return values | {
         "final_learning_rate": opts.final_learning_rate or values["initial_learning_rate"] / _DECAY
     }
+
+
+def decoding_weights(hours: float) -> Weights:
+    """A small corpus tends to have a small vocabulary, which needs no penalty for words."""
+    return Weights(0.85, 0.5) if hours >= _SMALL_CORPUS else Weights()
 
 
 def natural_share(keys: Iterable[str]) -> float:

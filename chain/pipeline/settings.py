@@ -50,7 +50,8 @@ def resumed_options(directory: Path, record: Record, opts: TrainOptions) -> Trai
             differences.append(f"{name} was {_shown(before)} and is {_shown(value)}")
         elif name not in _RECIPE_OPTIONS:
             kept[name[2:]] = before
-            logger.info("%s goes on with %s=%s, with which it was begun", directory, name, before)
+            if value != "None":
+                logger.info("%s goes on with %s=%s, with which it was begun", directory, name, before)
     _refuse(directory, differences)
     return _parsed(directory, opts, kept)
 
@@ -71,6 +72,7 @@ def begin(directory: Path, opts: TrainOptions, recipe: Recipe, inputs: Mapping[s
     """Write the record of a new folder."""
     options, defaults = _option_settings(opts), _option_settings(TrainOptions())
     given = frozenset(name for name, value in options.items() if value != defaults[name])
+    options["--cmvn"] = format_value(opts.cmvn)
     Record({**options, **recipe_settings(vars(recipe)), **inputs}, given).write(directory)
 
 

@@ -37,7 +37,7 @@ class Task:
             num_steps=math.ceil(self.recipe.epochs * self.source.steps_per_epoch),
             initial_learning_rate=self.recipe.initial_learning_rate,
             final_learning_rate=self.recipe.final_learning_rate,
-            peak_dropout=self.opts.dropout,
+            peak_dropout=self.recipe.dropout,
             average_last=self.opts.average_last,
             num_parameters=self.nnet.num_parameters(),
             num_ranks=num_ranks,

@@ -49,14 +49,14 @@ def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
     experiment = Experiment.open(
         tiny_experiment, ["model", "tree", "phones", "den_fst", "normalization", "features"]
     )
-    assert (experiment.tree.context_width, experiment.front_end.cmvn.mode) == (2, "none")
+    assert (experiment.tree.context_width, experiment.front_end.cmvn.mode) == (2, "online")
     assert not (tiny_experiment / "work").exists()
 
 
 def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):
     from chain.cli import chain_decode, chain_make_graph
 
-    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", epochs=30)
+    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", epochs=20)
     graph, out = tmp_path / "graph", tmp_path / "out"
     assert chain_make_graph.main([*map(str, [tiny_corpus.lang, tiny_corpus.arpa, exp_dir, graph])]) == 0
     words = ["--use-gpu=no", "--write-lattices=false", exp_dir, graph, tiny_corpus.test, out]
@@ -104,6 +104,28 @@ def test_prepare_only_stops_before_training_and_can_go_on(tiny_corpus, tmp_path)
     stages = [record.stage for record in records(tmp_path, StageRecord)]
     assert stages == ["data", "features", "flat-start graphs", "transcript graphs", "training"]
     assert Experiment.open(tmp_path).tree.context_width == 2
+
+
+def test_noisy_copies_share_the_graphs_of_their_clean_ones(tiny_corpus, tmp_path):
+    train_tiny(tiny_corpus, tmp_path, **QUICK, noisy_copies=2, telephone=True, chunk_width=900)
+    assert records(tmp_path, StageRecord, "chunk graphs")[0].details["chunks"] == 4 * 24
+
+
+@pytest.mark.parametrize("ivector_dim", [0, 3])
+def test_kaldi_runs_the_convolutional_network(tiny_corpus, tmp_path, ivector_dim, kaldi):
+    train_tiny(tiny_corpus, tmp_path, **QUICK, convolution=True, ivector_dim=ivector_dim)
+    info = kaldi(f"nnet3-am-info {tmp_path}/final.mdl").stdout
+    assert info.count("type=TimeHeightConvolutionComponent") == 6
+    assert f"ivector-dim: {ivector_dim or -1}\n" in info
+    assert Experiment.open(tmp_path).front_end.ivector_dim == ivector_dim
+
+
+def test_an_xconfig_with_i_vectors_gets_an_extractor(tiny_corpus, tmp_path):
+    lines = ["input dim=4 name=ivector", *XCONFIG]
+    lines[3] = lines[3].replace("-1,0,1", "-1,0,1,ReplaceIndex(ivector,t,0)")
+    xconfig = write_files(tmp_path, {"xconfig": lines}) / "xconfig"
+    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", **TUNE, xconfig=xconfig, xent_regularize=0)
+    assert Experiment.open(exp_dir).front_end.ivector_dim == 4
 
 
 def test_an_xconfig_and_constrained_chunks(tiny_corpus, tmp_path):
@@ -191,5 +213,5 @@ def test_fine_tuning_keeps_the_tree_and_the_frozen_layers(tiny_corpus, tiny_expe
 def test_fine_tuning_lists_all_that_the_folder_lacks(tiny_corpus, tiny_experiment, tmp_path):
     (tmp_path / "model").mkdir()
     shutil.copy(tiny_experiment / "final.mdl", tmp_path / "model")
-    with pytest.raises(DataError, match=r"lacks tree .*phones.txt .*mfcc.conf"):
+    with pytest.raises(DataError, match=r"lacks tree .*mfcc.conf"):
         train_tiny(tiny_corpus, tmp_path / "exp", **TUNE, init=tmp_path / "model")

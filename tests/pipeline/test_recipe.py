@@ -1,5 +1,8 @@
+import itertools
+
 import pytest
 
+from chain.data.augment import AugmentOptions
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import choose_recipe, natural_share
 
@@ -23,6 +26,20 @@ def test_the_network_grows_with_the_corpus_and_keeps_aligned_sizes():
         sizes = [getattr(recipe, name) for recipe in recipes]
         assert sizes == sorted(sizes) and sizes[0] < sizes[-1] == sizes[-2]
     assert all(recipe.dim % 64 == recipe.bottleneck_dim % 16 == 0 for recipe in recipes)
+
+
+def test_convolution_needs_bands_a_gpu_and_some_hours():
+    chosen = {
+        (hours, bands, gpu)
+        for hours, bands, gpu in itertools.product((0.1, 5), (False, True), (False, True))
+        if choose_recipe(hours, TrainOptions(), has_bands=bands, on_gpu=gpu).convolution
+    }
+    assert chosen == {(5, True, True)}
+
+
+def test_more_copies_take_no_more_steps():
+    epochs = [choose_recipe(5, TrainOptions(augment=AugmentOptions(n))).epochs for n in (0, 3)]
+    assert epochs[0] == 2 * epochs[1]
 
 
 def test_kaldis_copies_at_other_speeds_do_not_count_as_more_speech():

@@ -22,6 +22,7 @@ OPTIONS = {
     "minibatch_size": 8,
     "initial_learning_rate": 0.02,
     "held_out": 2,
+    "noisy_copies": 0,
 }
 
 
