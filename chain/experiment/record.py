@@ -48,7 +48,3 @@ class Record:
 
 def read_settings(directory: Path) -> dict[str, str] | None:
     return None if (record := Record.read(directory)) is None else record.settings
-
-
-def write_settings(directory: Path, settings: dict[str, str]) -> None:
-    Record(settings).write(directory)

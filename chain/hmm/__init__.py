@@ -1,1 +1,1 @@
-"""The tree and the transition model."""
+"""The HMMs of phones: the tree, the transition model and Gaussian mixtures."""

@@ -1,1 +1,1 @@
-"""The graphs of the objective: numerators and den.fst."""
+"""What training is told: alignments, numerators and den.fst."""
