@@ -1,10 +1,13 @@
-"""Time and peak memory of `chain-make-graph` on a synthetic lexicon and trigram.
+"""Time and peak memory of `chain-prepare-lang` and `chain-make-graph`, beside Kaldi's programs.
 
-    python benchmarks/make_graph.py [--words 20000] [--tokens 2000000]
+    python benchmarks/make_graph.py [--lexicon FILE --arpa FILE] [--tree-dir DIR] [--words 20000]
 
-Words are random strings of 39 phones. The text draws them with Zipf's law, each word favouring successors of
-its own, and the model keeps every bigram and each trigram that occurs twice. The tree is a full left biphone.
-The target is 4 GB and 5 minutes for 20,000 words; the exit status is 1 if it is missed.
+Without a lexicon and a language model, both are synthetic. Words are random strings of 39 phones. The text
+draws them with Zipf's law, each word favouring successors of its own, and the model keeps every bigram and
+each trigram that occurs twice. The tree is a full left biphone, unless a model's folder is given.
+
+If KALDI_BIN is set, the programs of Kaldi's `mkgraph.sh` build the same graph from our G.fst, so their time
+leaves out the reading of the ARPA file. The exit status is 1 if ours is the longer.
 """
 
 import argparse
@@ -20,15 +23,27 @@ import numpy as np
 
 from chain.hmm.flat_tree import tied_biphone_tree
 from chain.hmm.transition_model import TransitionModel
-from chain.io.stream import write_object
+from chain.hmm.tree import Tree
+from chain.io.fst import read_header
+from chain.io.stream import read_object, write_object
 from chain.io.text import write_lines
+from chain.lang.lang import Lang
 from chain.lang.prepare_lang import prepare_lang
 from chain.lang.topology import chain_topology
 
 NUM_PHONES = 39
 SENTENCE_LENGTH = 16
 DISCOUNT = 0.7
-TARGET_SECONDS, TARGET_GB = 300, 4
+MKGRAPH = """
+fsttablecompose lang/L_disambig.fst graph/G.fst | fstdeterminizestar --use-log=true | fstminimizeencoded |
+    fstpushspecial > LG
+fstcomposecontext --context-size={0} --central-position={1} --read-disambig-syms=lang/phones/disambig.int \\
+    windows LG | fstarcsort > CLG
+make-h-transducer --disambig-syms-out=marks windows model/tree model/final.mdl > H
+fsttablecompose H CLG | fstdeterminizestar --use-log=true | fstrmsymbols marks | fstrmepslocal |
+    fstminimizeencoded > HCLGa
+add-self-loops --self-loop-scale=1 --reorder=true model/final.mdl HCLGa | fstconvert --fst_type=const > HCLG
+"""
 
 
 def zipf(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
@@ -80,35 +95,74 @@ def arpa_lines(text: np.ndarray, num_words: int) -> Iterator[str]:
     yield "\\end\\"
 
 
-def write_inputs(folder: Path, num_words: int, num_tokens: int) -> None:
+def write_texts(folder: Path, num_words: int, num_tokens: int) -> None:
     rng = np.random.default_rng(0)
     write_lines(folder / "lexicon.txt", lexicon_lines(rng, num_words))
     write_lines(folder / "lm.arpa", arpa_lines(random_text(rng, num_words, num_tokens), num_words))
-    lang = prepare_lang(folder / "lexicon.txt", folder / "lang")
+
+
+def write_model(folder: Path, lang: Lang, name: str = "final.mdl") -> None:
+    folder.mkdir(exist_ok=True)
     tree = tied_biphone_tree(lang.phone_sets, [], min_biphone_count=0)
     write_object(folder / "tree", tree.write)
-    write_object(
-        folder / "0.trans_mdl", TransitionModel.from_tree(tree, chain_topology(lang.real_phones)).write
-    )
+    write_object(folder / name, TransitionModel.from_tree(tree, chain_topology(lang.real_phones)).write)
+    lang.phones.write(folder / "phones.txt")
+
+
+def write_inputs(folder: Path, num_words: int, num_tokens: int) -> None:
+    """A synthetic lm.arpa and lang folder, and the files of a model that is prepared but not trained."""
+    write_texts(folder, num_words, num_tokens)
+    write_model(folder, prepare_lang(folder / "lexicon.txt", folder / "lang"), "0.trans_mdl")
+
+
+def timed(name: str, command: list[str], folder: Path, result: str = "") -> float:
+    """Print the row of a command that runs in `folder` and writes the FST `result`, and return its time."""
+    start = time.perf_counter()
+    with (folder / "log").open("wb") as log:
+        _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stderr=log).pid, 0)
+    seconds = time.perf_counter() - start
+    if status:
+        sys.exit((folder / "log").read_text())
+    arcs = f"{read_object(folder / result, read_header).num_arcs:,}" if result else ""
+    cpu, gigabytes = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    print(f"| {name} | {arcs} | {seconds:.0f} s | {cpu:.0f} s | {gigabytes:.1f} GB |", flush=True)
+    return seconds
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("--lexicon", type=os.path.abspath)
+    parser.add_argument("--arpa", type=os.path.abspath)
+    parser.add_argument("--tree-dir", type=Path, help="with tree, final.mdl and phones.txt")
     parser.add_argument("--words", type=int, default=20_000)
     parser.add_argument("--tokens", type=int, default=2_000_000, help="length of the text behind the trigram")
     args = parser.parse_args()
+    if bool(args.lexicon) != bool(args.arpa) or (args.tree_dir and not args.lexicon):
+        parser.error("--lexicon and --arpa go together, and --tree-dir needs both")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_inputs(folder, args.words, args.tokens)
-        start = time.perf_counter()
-        arguments = [folder / "lang", folder / "lm.arpa", folder, folder / "graph"]
-        process = subprocess.Popen(["chain-make-graph", "--verbose=1", *map(str, arguments)])
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, gigabytes = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
-    print(f"{seconds:.0f} s wall, {usage.ru_utime + usage.ru_stime:.0f} s CPU, {gigabytes:.2f} GB peak")
-    return int(status != 0 or seconds > TARGET_SECONDS or gigabytes > TARGET_GB)
+        folder, options = Path(name), []
+        if not args.lexicon:
+            args.lexicon, args.arpa = "lexicon.txt", "lm.arpa"
+            write_texts(folder, args.words, args.tokens)
+        if args.tree_dir:
+            (folder / "model").symlink_to(args.tree_dir.resolve())
+            options = ["--phone-symbol-table=model/phones.txt"]
+        print("| Command | Arcs | Wall | CPU | Peak memory |\n| --- | ---: | ---: | ---: | ---: |")
+        timed("`chain-prepare-lang`", ["chain-prepare-lang", *options, args.lexicon, "lang"], folder)
+        if not args.tree_dir:
+            write_model(folder / "model", Lang.read(folder / "lang"))
+        command = ["chain-make-graph", "--pron-probs=false", "lang", args.arpa, "model"]
+        timed("`chain-make-graph --lookahead=true`", [*command, "halves", "--lookahead=true"], folder)
+        ours = timed("`chain-make-graph`", [*command, "graph"], folder, "graph/HCLG.fst")
+        if "KALDI_BIN" not in os.environ:
+            print("Kaldi: not measured, since KALDI_BIN is not set")
+            return 0
+        tree = read_object(folder / "model/tree", Tree.read)
+        script = 'PATH="$KALDI_BIN:$PATH"' + MKGRAPH.format(tree.context_width, tree.central_position)
+        command = ["bash", "-e", "-o", "pipefail", "-c", script]
+        return int(ours > timed("The programs of Kaldi's `mkgraph.sh`", command, folder, "HCLG"))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from chain.cli.command import command
 from chain.decode.add_words import AddWordsOptions, add_words
 
 
-@command("chain-add-words", example="chain-add-words --text=sentences.txt vosk-model words.txt my-model")
+@command("chain-add-words", example="chain-add-words --text=data/new model lexicon.txt my-model")
 def main(model: Path, words: Path, out_model: Path, *, opts: AddWordsOptions) -> None:
     """Copy a model, such as one of Vosk's, and teach the copy new words.
 
