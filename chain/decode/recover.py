@@ -13,6 +13,7 @@ from chain.decode.graph_dir import PENALTY_FILE
 from chain.errors import DataError, FormatError
 from chain.experiment.folder import Experiment
 from chain.fst import fst_ops
+from chain.graph.hclg import renumbered
 from chain.graph.recover_lexicon import recover_lexicon
 from chain.io.conf import read_conf
 from chain.io.fst import Fst, read_fst, write_fst
@@ -21,7 +22,7 @@ from chain.io.text import SymbolTable, read_lines, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, make_dictionary
 from chain.lang.lang import BOUNDARIES, Lang, read_word_boundary
 from chain.lang.lexicon import Entry, many_objects
-from chain.lang.prepare_lang import lang_folder, phone_names, reported, write_lang
+from chain.lang.prepare_lang import ORIGIN, lang_folder, phone_names, reported, write_lang
 from chain.search.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -161,13 +162,13 @@ def recover_lang(model_dir: Path, directory: Path) -> Lang:
     sources = Sources.open(model_dir)
     if directory.resolve().is_relative_to(sources.folder.resolve()):
         raise DataError(f"{directory}: is in the model's graph folder; name another folder")
-    with lang_folder(directory, "lexicon.txt", "G.fst", "transitions_checksum") as folder:
+    with lang_folder(directory, "lexicon.txt", "G.fst", ORIGIN) as folder:
         dictionary = sources.dictionary
         lang = write_lang(folder, dictionary, True, sources.phones, sources.folder)
         write_lines(folder / "lexicon.txt", map(_lexicon_line, dictionary.entries))
-        write_lines(folder / "transitions_checksum", [sources.experiment.transition_model.checksum])
+        write_lines(folder / ORIGIN, [sources.experiment.transition_model.checksum])
         if sources.grammar is not None:
-            write_fst(folder / "G.fst", _renumbered(sources.grammar, sources.words, lang.words))
+            write_fst(folder / "G.fst", renumbered(sources.grammar, sources.words, lang.words))
     return reported(lang, directory, dictionary)
 
 
@@ -179,11 +180,3 @@ def _lexicon_line(entry: Entry) -> str:
 @lru_cache(maxsize=1024)
 def _figure(value: float) -> str:
     return repr(float(f"{value:.3g}"))
-
-
-def _renumbered(grammar: Fst, old: SymbolTable, new: SymbolTable) -> Fst:
-    """As an acceptor with #0 on its back-off arcs, and without the words that `new` lacks."""
-    ids, which = np.unique(grammar.arcs["olabel"], return_inverse=True)
-    labels = np.array([new.get(old.symbol(id), -1) if id else 0 for id in ids.tolist()], np.int32)[which]
-    grammar = fst_ops.with_arcs(grammar, ilabel=np.where(labels, labels, new["#0"]), olabel=labels)
-    return fst_ops.arc_sort(fst_ops.keep_arcs(grammar, labels >= 0))

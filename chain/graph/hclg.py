@@ -19,9 +19,10 @@ from chain.graph.hmm_fst import add_self_loops, erase_disambig, with_hmms
 from chain.graph.lookahead import make_hcl, ngram_tables, renumbered_words
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
+from chain.io.files import open_input
 from chain.io.folders import output_folder
-from chain.io.fst import Fst, write_fst
-from chain.io.fst_lookahead import write_grammar, write_lookahead
+from chain.io.fst import MAGIC, Fst, write_fst
+from chain.io.fst_lookahead import read_symbols, write_grammar, write_lookahead
 from chain.io.text import SymbolTable, write_lines
 from chain.lang.lang import Lang
 from chain.lang.lexicon import many_objects
@@ -82,7 +83,7 @@ def make_graph(
     beside = [] if is_lang else ["words.txt", "phones.txt", "G.fst", *(f"phones/{name}" for name in _COPIED)]
     always = ["HCLr.fst" if opts.lookahead else "HCLG.fst", "num_pdfs"]
     with output_folder(directory, "graph", always, [*_GRAPH_FILES, *beside]) as folder:
-        grammar = read_grammar(grammar_path, lang.words, lang.oov)
+        grammar = _read_grammar(grammar_path, lang)
         if opts.remove_oov and lang.oov is not None:
             grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
         _report_missing_words(grammar, lang)
@@ -104,6 +105,35 @@ def make_graph(
                 if (lang.directory / "phones" / name).exists() and not has_old_ids:
                     shutil.copyfile(lang.directory / "phones" / name, folder / "phones" / name)
     logger.info("Wrote %s: %d states, %d arcs", directory / always[0], graph.num_states, graph.num_arcs)
+
+
+def _read_grammar(path: Path, lang: Lang) -> Fst:
+    """An FST has the lang folder's ids, unless it has a table inside or is from a graph folder."""
+    is_fst = False
+    if path.is_file():  # a pipe can be read only once
+        with open_input(path) as file:
+            is_fst = file.read(len(MAGIC)) == MAGIC
+    own = read_symbols(path) if is_fst else None
+    if is_fst and own is None and (path.parent / "num_pdfs").exists():
+        own = SymbolTable.read(path.parent / "words.txt")
+    if own is None or own == lang.words:
+        return read_grammar(path, lang.words, lang.oov)
+    if lacking := sorted(own.keys() - lang.words.keys()):
+        logger.warning(
+            "%s: skipped %d words that the lexicon lacks, such as: %s",
+            path,
+            len(lacking),
+            " ".join(lacking[:10]),
+        )
+    return renumbered(read_grammar(path, own), own, lang.words)
+
+
+def renumbered(grammar: Fst, old: SymbolTable, new: SymbolTable) -> Fst:
+    """As an acceptor with #0 on its back-off arcs, and without the words that `new` lacks."""
+    ids, which = np.unique(grammar.arcs["olabel"], return_inverse=True)
+    labels = np.array([new.get(old.symbol(id), -1) if id else 0 for id in ids.tolist()], np.int32)[which]
+    grammar = fst_ops.with_arcs(grammar, ilabel=np.where(labels, labels, new.get("#0", 0)), olabel=labels)
+    return fst_ops.arc_sort(fst_ops.keep_arcs(grammar, labels >= 0))
 
 
 def write_static_graph(

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from chain.lang.topology import MAX_PHONE, chain_topology
 from chain.options import option
 
 logger = logging.getLogger(__name__)
+
+ORIGIN = "transitions_checksum"  # of the model whose phones these are, for one that has no phones.txt
 
 _ALWAYS = (
     "phones.txt",
@@ -104,6 +107,12 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         split_fields(opts.oov) != [opts.oov] or opts.oov in ("<eps>", "#0", "<s>", "</s>")
     ):
         raise OptionError(f"--oov={opts.oov}: give one word that is not a reserved symbol")
+    is_recovered = (
+        all((directory / name).exists() for name in (ORIGIN, "lexicon.txt"))
+        and not (directory / "num_pdfs").exists()
+    )
+    if is_recovered and directory.resolve() in (source.resolve(), source.resolve().parent):
+        raise DataError(f"{directory}: holds a model's own lexicon, which would be lost; name another folder")
     with lang_folder(directory) as folder:
         table = None if opts.phone_symbol_table is None else SymbolTable.read(opts.phone_symbol_table)
         names, positional = None, opts.position_dependent_phones
@@ -117,6 +126,8 @@ def prepare_lang(source: Path, directory: Path, opts: LangOptions | None = None)
         probability = opts.sil_prob and (dictionary.silence_probability or opts.sil_prob)
         dictionary = dataclasses.replace(dictionary, silence_probability=probability)
         lang = write_lang(folder, dictionary, positional is not False, table, source)
+        if opts.phone_symbol_table and (origin := opts.phone_symbol_table.with_name(ORIGIN)).exists():
+            shutil.copyfile(origin, folder / ORIGIN)
         if (directory / "G.fst").exists() and not _has_words(directory, lang.words):
             logger.warning("%s was made for the earlier words.txt; make it again", directory / "G.fst")
     return reported(lang, directory, dictionary)

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from chain.decode.recover import Sources, recover_lang
 from chain.errors import ChainError
 from chain.fst import fst_ops
+from chain.graph.hclg import GraphOptions, make_graph
 from chain.graph.hmm_fst import erase_disambig
 from chain.graph.lookahead import ngram_tables
 from chain.io.fst import Fst, read_fst
 from chain.io.fst_lookahead import add_word_cost, read_lookahead, read_symbols, write_grammar
 from chain.io.text import SymbolTable
 from chain.lang.lang import Lang
-from chain.lang.prepare_lang import prepare_lang
+from chain.lang.prepare_lang import LangOptions, prepare_lang
 from chain.lm.ngram import NgramModel, Ngrams
 from support.decoding_graphs import LEXICON, arcs_from, assert_same_language, make_model
 
@@ -205,3 +206,25 @@ def test_the_lexicon_is_recovered_from_kaldis_look_ahead_graph(tmp_path, with_op
         hcl = erase_disambig(read_lookahead(folder / "HCLr.fst").fst, model)
         whole = fst_ops.connect(fst_ops.compose(hcl, read_fst(folder / "Gr.fst")))
         assert_same_language(whole, read_fst(folder / "static"), tolerance_per_label=ROUNDING, paths=10)
+
+
+@pytest.mark.parametrize("name", ["G.fst", "Gr.fst"])
+def test_the_grammar_of_another_graph_is_read_by_spelling(tmp_path, name):
+    lang, tree, model = make_model(tmp_path)
+    for out, path in (("first", tmp_path / "lm.arpa"), ("second", tmp_path / "model/graph" / name)):
+        make_graph(lang, path, tree, model, tmp_path / out, GraphOptions())
+    graphs = (read_fst(tmp_path / out / "HCLG.fst") for out in ("first", "second"))
+    assert_same_language(*graphs, tolerance_per_label=ROUNDING, paths=10)
+
+
+def test_a_recovered_lexicon_can_be_edited_for_the_same_model(tmp_path):
+    make_model(tmp_path)
+    (tmp_path / "model/graph/phones.txt").unlink()
+    own = recover_lang(tmp_path / "model", tmp_path / "own").directory
+    with pytest.raises(ChainError, match="would be lost"):
+        prepare_lang(own / "lexicon.txt", own)
+    edited = prepare_lang(
+        own / "lexicon.txt", tmp_path / "edited", LangOptions(phone_symbol_table=own / "phones.txt")
+    )
+    Sources.open(tmp_path / "model").experiment.check_phones(edited)
+    assert edited.entries() == Lang.read(own).entries()
