@@ -36,7 +36,7 @@ from chain.text.sentences import read_sentences
 logger = logging.getLogger(__name__)
 
 _NUM_GUESSES = 2
-_PROBABILITY, _MOST_IN_ALL = 1e-4, 0.05
+_LEAST_PROBABILITY, _MOST_PROBABILITY, _MOST_IN_ALL = 1e-4, 1e-3, 0.05
 _LEAST_WEIGHT, _MOST_WEIGHT, _HELD_OUT = 0.05, 0.5, 10
 
 
@@ -48,7 +48,7 @@ class AddWordsOptions:
     )
     word_prob: float | None = option(
         None,
-        "The probability of each listed word. Default: 0.0001, less in a long list",
+        "The probability of each listed word. Default: 0.0001 to 0.001",
         above=0,
         maximum=0.5,
     )
@@ -82,7 +82,9 @@ def add_words(model_dir: Path, words_path: Path, out_dir: Path, opts: AddWordsOp
         model = grammar_model(sources.grammar, sources.words, str(sources.folder))
         spoken = {word for sentence in sentences for word in sentence if normalizer.can_say(word)}
         dictionary, guessed = _with_words(sources.dictionary, listed, spoken, words_path)
-        adapt = _adapter(listed, sentences, {entry.word for entry in dictionary.entries}, opts)
+        adapt = _adapter(
+            listed, sentences, {entry.word: len(entry.phones) for entry in dictionary.entries}, opts
+        )
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             lang = write_lang(Path(scratch), dictionary, True, sources.phones, sources.folder)
             grammar = compile_grammar(for_lexicon(adapt(model), lang.words, lang.oov), lang.words)
@@ -149,11 +151,16 @@ def _with_words(
     given = [Entry(word, phones) for word, variants in listed.items() for phones in variants]
     guessed, unsaid = [], []
     if lacking := sorted((listed.keys() | spoken) - known - {entry.word for entry in given}):
-        noises = set(dictionary.silence)
+        noises, roots = (
+            set(dictionary.silence),
+            {phone: group[0] for group in dictionary.roots for phone in group},
+        )
         g2p = G2p.train(entry[:2] for entry in dictionary.entries + given if noises.isdisjoint(entry.phones))
         for word in lacking:
-            guesses = [Entry(word, phones) for phones in g2p.pronounce(word, _NUM_GUESSES)]
-            guessed += guesses
+            guesses: dict[tuple[str, ...], Entry] = {}  # that differ in more than stress or tone
+            for phones in g2p.pronounce(word, 5 * _NUM_GUESSES):
+                guesses.setdefault(tuple(map(roots.get, phones, phones)), Entry(word, phones))
+            guessed += list(guesses.values())[:_NUM_GUESSES]
             unsaid += [] if guesses else [word]
     if refused := [word for word in unsaid if word in listed]:
         raise DataError(
@@ -170,9 +177,9 @@ def _with_words(
 
 
 def _adapter(
-    listed: Iterable[str], sentences: list[list[str]], lexicon: set[str], opts: AddWordsOptions
+    listed: Iterable[str], sentences: list[list[str]], lexicon: dict[str, int], opts: AddWordsOptions
 ) -> Callable[[NgramModel], NgramModel]:
-    """What is done to each of the model's LMs."""
+    """What is done to each of the model's LMs. `lexicon` has each word's number of phones."""
 
     def own_model(part: list[list[str]]) -> NgramModel:
         """Without an unknown word, which in a short text would be far too likely."""
@@ -190,11 +197,30 @@ def _adapter(
             model = mix.mix([model, own_model(sentences)], [1 - weight, weight])
         if not (words := list(listed)):
             return model
-        usual = max(_PROBABILITY, float(np.exp(-np.median(model.trie.cost[model.levels[0]]))))
-        most = max(_MOST_IN_ALL, len(words) / (len(words) + len(model.words)))
-        return mix.add_words(model, dict.fromkeys(words, opts.word_prob or min(usual, most / len(words))))
+        chances = (
+            np.full(len(words), opts.word_prob) if opts.word_prob else _probabilities(words, model, lexicon)
+        )
+        return mix.add_words(model, dict(zip(words, chances.tolist(), strict=True)))
 
     return adapt
+
+
+def _probabilities(words: list[str], model: NgramModel, lexicon: dict[str, int]) -> np.ndarray:
+    """Each word is as likely as the typical spoken word of its length, within limits.
+
+    The least is that of the model's median word if that is more, and a long list shares what a few would get.
+    """
+    costs, lengths = (
+        model.trie.cost[model.levels[0]].astype(float),
+        [lexicon.get(word, 0) for word in model.words],
+    )
+    mass, summed = (
+        np.bincount(lengths, np.exp(-costs) * term, MAX_PHONES_PER_WORD + 1) for term in (1, costs)
+    )
+    typical = np.exp(-summed / np.maximum(mass, 1e-30)) * (mass > 1e-30)
+    least = max(_LEAST_PROBABILITY, np.exp(-np.median(costs)))
+    chances = np.maximum(np.minimum(typical[[lexicon[word] for word in words]], _MOST_PROBABILITY), least)
+    return chances * min(1, max(_MOST_IN_ALL, len(words) / (len(words) + len(model.words))) / chances.sum())
 
 
 def _write_graph(folder: Path, sources: Sources, lang: Lang, grammar: Fst) -> tuple[Fst, SymbolTable]:
