@@ -1,12 +1,13 @@
 """From the plan of a forward pass to that of its backward pass, natural-gradient statistics included.
 
-Only the chain of derivatives is on the main stream. Gradients and projections, which nothing needs before the
-update, run beside it and fill the gaps between its kernels. Work too small for a launch of its own is
-collected, to be done for all layers at once.
+The pass is little more than the chain of derivatives. Gradients and projections, which nothing needs before
+the update, are collected, to be done for all layers at once. A convolution's fills the card by itself, and
+runs beside the chain.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,20 +15,19 @@ from dataclasses import dataclass, field, replace
 from chain.nnet.buffers import FLOAT32, Buffer, View, padded
 from chain.nnet.derivs import Derivs
 from chain.nnet.device_nnet import DeviceNnet
-from chain.nnet.executor import Op
+from chain.nnet.executor import NUM_SIDE_STREAMS, Op
 from chain.nnet.expression import Expression
 from chain.nnet.ops.activation import Activation, ActivationBackward, ForkedReluBackward
-from chain.nnet.ops.basic import Copies, Copy, Product
+from chain.nnet.ops.basic import Copies, Copy, Product, Together
 from chain.nnet.ops.combine import Combine
 from chain.nnet.ops.convolution import Convolution, ConvolutionBackward, ConvolutionGradient
 from chain.nnet.ops.linear import PartialProducts, SplicedProduct
 from chain.nnet.ops.maxpool import Maxpool, MaxpoolBackward
-from chain.nnet.ops.preconditioner import MeasureEnergies, Samples, Side
+from chain.nnet.ops.outer_products import OuterProducts
+from chain.nnet.ops.preconditioner import Kind, MeasureEnergies, Samples, Side
 from chain.nnet.ops.rows import Normalize
 from chain.nnet.parameters import Layer
 from chain.nnet.plan import OpList, Plan
-
-GRADIENT_STREAM, STATISTICS_STREAM = 0, 1
 
 _Differentiable = Combine | Activation | SplicedProduct | PartialProducts | Convolution | Normalize | Maxpool
 
@@ -36,16 +36,16 @@ _Differentiable = Combine | Activation | SplicedProduct | PartialProducts | Conv
 class BackwardPlan(OpList):
     """`derivs` are those of the outputs, for the caller to fill. `clearing` may run any time before `ops`.
 
-    After `ops`, `copies` complete the gradients, and `samples` are ready to be measured. For each side of the
-    natural gradient, by index, `rows` is its number of rows, and `correlations` form its J.
+    After `ops`, `gradients` completes the gradients, and `samples` are ready to be measured. Once they are,
+    `correlations` form J for each kind of side. `rows` is each side's number, by its index.
     """
 
     derivs: dict[str, View] = field(default_factory=dict)
     clearing: list[Op] = field(default_factory=list)
-    copies: list[Copy] = field(default_factory=list)
+    gradients: list[Op] = field(default_factory=list)
     samples: list[Samples] = field(default_factory=list)
     rows: dict[int, int] = field(default_factory=dict)
-    correlations: dict[int, list[Op]] = field(default_factory=dict)
+    correlations: dict[Kind, list[Op]] = field(default_factory=dict)
 
 
 def compile_backward(network: DeviceNnet, plan: Plan, sides: Mapping[str, tuple[Side, Side]]) -> BackwardPlan:
@@ -66,12 +66,20 @@ class _Compiler:
         self._activations: dict[Buffer, Activation | ActivationBackward] = {
             op.target.buffer: op for op in plan.ops if isinstance(op, Activation)
         }
+        self._gradients: list[Product] = []
+        self._copies: list[Copy] = []
+        self._sums = OpList()
+        self._streams = itertools.cycle(range(NUM_SIDE_STREAMS))
+        self._correlations: dict[Kind, list[Product]] = {kind: [] for kind in Kind}
         for name, output in plan.outputs.items():
             self.backward.derivs[name] = self._derivs.new(output)
             self._derivs.send(output, self.backward.derivs[name])
         for op in reversed(plan.ops):
             self._reverse(op)
-        self.backward.clearing += self._derivs.clearing(GRADIENT_STREAM)
+        self.backward.clearing += self._derivs.clearing(stream=0)
+        self.backward.gradients = [OuterProducts(self._gradients), Copies(self._copies)]
+        self.backward.correlations = {kind: [OuterProducts(self._correlations[kind])] for kind in Kind}
+        self.backward.correlations[Kind.FRAMES].insert(0, Together(self._sums.ops))
 
     def _reverse(self, op: Op) -> None:
         derivs = self._derivs
@@ -127,28 +135,28 @@ class _Compiler:
         stride, rank = layer.shape.stride, layer.projects * layer.shape.rank_out
         deriv = self._derivs.matrix(op.target)
         if layer.shape.trainable:
-            self._emit(Product(layer.gradient, deriv, source, transpose_a=True, stream=GRADIENT_STREAM))
+            self._gradients.append(Product(layer.gradient, deriv, source, transpose_a=True))
         result = self._derivs.new(source, rank)
         projection = result.col_range(source.cols, rank)
         if source.buffer.needs_deriv:
             self._emit(Product(result, deriv, layer.operand))
             self._derivs.send(source, result.col_range(0, source.cols))
         elif layer.projects:
-            self._emit(Product(projection, deriv, layer.operand[:, stride:], stream=STATISTICS_STREAM))
+            self._emit(Product(projection, deriv, layer.operand[:, stride:], stream=0))
         if layer.projects:
             inward, outward = self._sides[layer]
-            self._sample(inward, [source], [self._project(layer, source)])
+            self._sample_narrow(inward, layer, source)
             self._sample(outward, [deriv], [projection])
 
     def _convolution(self, op: Convolution) -> None:
-        deriv = self._derivs.matrix(op.target)
+        deriv, stream = self._derivs.matrix(op.target), next(self._streams)
         if op.layer.shape.trainable:
-            self._emit(ConvolutionGradient(deriv, op, stream=GRADIENT_STREAM))
+            self._emit(ConvolutionGradient(deriv, op, stream=stream))
         if op.source.buffer.needs_deriv:
             self._emit(ConvolutionBackward(result := self._derivs.new(op.source), deriv, op))
             self._derivs.send(op.source, result)
         if op.layer in self._sides:
-            self._sample_gradient(op.layer)
+            self._sample_gradient(op.layer, stream)
 
     def _partial_products(self, op: PartialProducts) -> None:
         layer, source, rows = op.layer, op.source, op.layer.shape.rows
@@ -156,40 +164,38 @@ class _Compiler:
         deriv = self._derivs.matrix(op.target.col_range(0, cols))
         if layer.shape.trainable:
             stacked = Buffer(cols, source.cols, FLOAT32).whole
-            self._emit(Product(stacked, deriv, source, transpose_a=True, stream=GRADIENT_STREAM))
+            self._gradients.append(Product(stacked, deriv, source, transpose_a=True))
             parts = [stacked.row_range(k * padded(rows), rows) for k in range(len(op.runs))]
-            self.backward.copies += [
-                Copy(layer.offset_columns(layer.gradient, k), x) for k, x in enumerate(parts)
-            ]
+            self._copies += [Copy(layer.offset_columns(layer.gradient, k), x) for k, x in enumerate(parts)]
         if layer.projects:
             inward, outward = self._sides[layer]
             runs = [source.row_range(run.start, len(run)) for run in op.runs]
             self._sample(inward, runs, op.projection_parts())
             output = deriv.row_range(op.runs[0].start, len(op.runs[0])).col_range(0, rows)
-            self._sample(outward, [output], [self._project(layer, output)])
+            self._sample_narrow(outward, layer, output)
         if source.buffer.needs_deriv:
             self._derivs.send_product(source, deriv, layer.operand[:cols])
 
-    def _project(self, layer: Layer, narrow: View) -> View:
-        directions = layer.narrow_directions
-        projection = Buffer(narrow.rows, len(directions), self._dtype).whole
-        self._emit(
-            Product(
-                projection, narrow, directions[:, : narrow.cols], transpose_b=True, stream=STATISTICS_STREAM
-            )
-        )
-        return projection
+    def _sample_narrow(self, side: Side, layer: Layer, values: View) -> None:
+        directions = layer.narrow_directions[:, : values.cols]
+        projection = Buffer(values.rows, len(directions), self._dtype).whole
+        self.backward.samples.append(Samples(side, [values], [projection], directions))
+        self._correlate(side, [values], projection)
 
     def _sample(self, side: Side, values: list[View], projection: list[View]) -> None:
         """X is `values` side by side, and H is the sum of `projection`."""
         self.backward.samples.append(Samples(side, [self._norms(view) for view in values], projection))
-        self.backward.rows[side.index], correlate = projection[0].rows, OpList()
-        h = correlate.view(Expression.sum_of(projection, self._n), self._dtype)
-        for k, view in enumerate(values):
-            correlate.ops.append(Product(side.correlation[:, k * view.cols :][:, : view.cols], h, view, True))
-        self.backward.correlations[side.index] = correlate.ops
+        h = self._sums.view(Expression.sum_of(projection, self._n), self._dtype)
+        self._correlate(side, values, h)
 
-    def _sample_gradient(self, layer: Layer) -> None:
+    def _correlate(self, side: Side, values: list[View], h: View) -> None:
+        self.backward.rows[side.index] = h.rows
+        self._correlations[side.kind] += [
+            Product(side.correlation[:, k * view.cols :][:, : view.cols], h, view, transpose_a=True)
+            for k, view in enumerate(values)
+        ]
+
+    def _sample_gradient(self, layer: Layer, stream: int) -> None:
         """A convolution's input side sees the rows of G, and its output side the columns of the result."""
         (inward, outward), shape, gradient = self._sides[layer], layer.shape, layer.gradient
         right, left = (
@@ -204,15 +210,15 @@ class _Compiler:
             Product(padded_rest, right, inward.directions, alpha=-1, beta=1),
             Product(left, rest, outward.directions[:, : shape.rows], transpose_a=True, transpose_b=True),
         ):
-            self._emit(replace(op, stream=GRADIENT_STREAM))
-        self.backward.correlations |= {
-            inward.index: [Product(inward.correlation, right, gradient, transpose_a=True)],
-            outward.index: [Product(outward.correlation[:, : shape.rows], left, rest, True, True)],
-        }
+            self._emit(replace(op, stream=stream))
+        self._correlations[inward.kind] += [
+            Product(inward.correlation, right, gradient, transpose_a=True),
+            Product(outward.correlation[:, : shape.rows], left, rest, True, True),
+        ]
         self.backward.rows |= {inward.index: right.rows, outward.index: left.rows}
         # The update overwrites G while it measures the other layers.
-        samples = Samples(inward, [gradient], [right]), Samples(outward, [rest], [left])
-        self._emit(MeasureEnergies(samples, stream=GRADIENT_STREAM))
+        samples = Samples(inward, [gradient], [right]), Samples(outward, [padded_rest], [left])
+        self._emit(MeasureEnergies(samples, stream=stream))
 
     def _norms(self, values: View) -> View:
         """A matrix with the same sum of squares as `values`: a tiny one, if an activation wrote them."""

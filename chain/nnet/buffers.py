@@ -23,8 +23,8 @@ def padded(size: int, multiple: int = VECTOR) -> int:
 
 
 def row_stride(cols: int) -> int:
-    """Wide rows start on a cache line."""
-    return padded(cols, 64 if cols > 512 else VECTOR)
+    """All but narrow rows start on a cache line."""
+    return padded(cols, 64 if cols > 64 else VECTOR)
 
 
 @dataclass(eq=False)

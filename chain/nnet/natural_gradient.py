@@ -32,7 +32,7 @@ import numpy as np
 
 from chain.nnet.executor import NUM_SIDE_STREAMS, Op
 from chain.nnet.ops.basic import Product
-from chain.nnet.ops.preconditioner import ENERGY_PARTS, EPSILON, SUMMARY_SIZE, Side
+from chain.nnet.ops.preconditioner import ENERGY_PARTS, EPSILON, SUMMARY_SIZE, Kind, Side
 from chain.nnet.parameters import Layer, Parameters
 from cudamatrix.device import Array, Device
 
@@ -68,6 +68,9 @@ class NaturalGradient:
                 f"directions_out.{index}": group.directions_out,
             }
         return {name: array for name, array in state.items() if array.size}
+
+    def of_kind(self, kind: Kind) -> list[Side]:
+        return [side for side in self.all_sides if side.kind is kind]
 
     def due(self, minibatch: int) -> frozenset[int]:
         """The sides that are refreshed on the `minibatch`-th pass, counted from 0."""
@@ -130,6 +133,7 @@ class NaturalGradient:
         rank = min(rank, dim - 1)
         return Side(
             index=index,
+            kind=Kind.GRADIENT if layer.is_convolution else Kind.FRAMES,
             dim=dim,
             rank=rank,
             alpha=alpha,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,20 +12,20 @@ from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import NUM_SIDE_STREAMS, Launch
 from chain.nnet.natural_gradient import NaturalGradient
 from chain.nnet.ops.orthonormal import ConstrainOrthonormal
-from chain.nnet.ops.preconditioner import FindScales, Refresh
+from chain.nnet.ops.preconditioner import FindScales, Kind, Refresh
 from chain.nnet.ops.update import LAYER_LIMITS, Update
 from chain.nnet.statistics import RELU_DECAY
 from cudamatrix.device import Array
 
-_OWN_STREAM = NUM_SIDE_STREAMS  # apart from those that operations are spread over
+_STREAMS = {kind: NUM_SIDE_STREAMS + kind.value for kind in Kind}  # apart from those of operations
 
 
 class Leftovers(NamedTuple):
-    """What a backward pass leaves to the update: copies, measurements, and J if there is a refresh."""
+    """What a backward pass leaves to the update. `correlate` forms J, for the kinds of side that are due."""
 
-    copy: Launch
+    find_gradients: Launch
     measure: Launch
-    correlate: Launch | None
+    correlate: Mapping[Kind, Launch]
 
 
 class Updater:
@@ -50,9 +51,9 @@ class Updater:
             parameters, natural.sides, statistics, decay, controls, steps, max_change, self.counts
         )
         bind = network.executor().bind
-        self._find_scales = bind([FindScales(natural.all_sides)])
+        self._find_scales = {kind: bind([FindScales(natural.of_kind(kind))]) for kind in Kind}
         self._precondition, self._update = bind(natural.precondition()), bind([update])
-        self._refresh = Refresh.bind(device, natural.all_sides, controls.due)
+        self._refresh = {kind: Refresh.bind(device, natural.of_kind(kind), controls.due) for kind in Kind}
         self._constrain = bind([ConstrainOrthonormal(parameters)])
         self.pack_directions = bind([parameters.pack_directions()])
         self.pack_directions()
@@ -69,34 +70,38 @@ class Updater:
 
     def refresh_only(self, leftovers: Leftovers) -> None:
         """Let the natural gradient learn from the minibatch, and leave the network as it is."""
-        assert leftovers.correlate is not None
-        leftovers.measure()
-        self._find_scales()
-        leftovers.correlate()
-        self._refresh.solve()
-        self._refresh.install()
-        self.pack_directions()
+        for kind in Kind:
+            self._measure(leftovers, kind)
+        for kind in leftovers.correlate:
+            self._refresh[kind].solve()
+        self._install(leftovers)
 
     def update(self, leftovers: Leftovers, *, constrain: bool) -> None:
-        """Capturable. The measurements and the refresh run beside the rest."""
-        device = self._network.device
-        with device.side_stream(_OWN_STREAM):
-            leftovers.measure()
-            self._find_scales()
-        leftovers.copy()
-        if leftovers.correlate:
-            leftovers.correlate()
-            device.join(_OWN_STREAM)
-            with device.side_stream(_OWN_STREAM):
-                self._refresh.solve()
+        """Capturable. A refresh is long and narrow, so it starts early and runs beside the rest."""
+        for kind in Kind:
+            self._measure(leftovers, kind)
+            if kind in leftovers.correlate:
+                with self._network.device.side_stream(_STREAMS[kind]):
+                    self._refresh[kind].solve()
+        leftovers.find_gradients()
         self._precondition()
-        if not leftovers.correlate:
-            device.join(_OWN_STREAM)
         self._update()
         if constrain:
             self._constrain()
         self._network.pack_weights()
-        if leftovers.correlate:
-            device.join(_OWN_STREAM)
-            self._refresh.install()
+        self._install(leftovers)
+
+    def _measure(self, leftovers: Leftovers, kind: Kind) -> None:
+        if kind is Kind.FRAMES:
+            leftovers.measure()
+        self._find_scales[kind]()
+        if kind in leftovers.correlate:
+            leftovers.correlate[kind]()
+            self._refresh[kind].prepare()
+
+    def _install(self, leftovers: Leftovers) -> None:
+        for kind in leftovers.correlate:
+            self._network.device.join(_STREAMS[kind])
+            self._refresh[kind].install()
+        if Kind.FRAMES in leftovers.correlate:
             self.pack_directions()

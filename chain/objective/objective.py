@@ -62,18 +62,25 @@ class ChainObjective:
         return sections(numerators, *self._shape[:2]).deriv_weights
 
     def run(
-        self, numerators: Array, output: CuMatrix, deriv: CuMatrix | None, posteriors: CuMatrix | None
+        self,
+        numerators: Array,
+        output: CuMatrix,
+        deriv: CuMatrix | None,
+        posteriors: CuMatrix | None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         """Fill `totals`, and overwrite the matrices given. On a GPU it neither allocates nor waits.
 
         numerators: a `NumeratorBatch`'s array, on the device. output: float32 [T * N, pdfs].
         deriv: of objf + l2_term, with the penalty and derivative weights; float32, or bfloat16 on a GPU.
         posteriors: the numerators' occupancies times the weight, without derivative weights; float32.
+        meanwhile: queues work to run beside the numerators. The denominator leaves them no room.
         """
         check_matrices(self._graph, self._shape, output, deriv, posteriors)
         parts = sections(numerators, *self._shape[:2])
         with self._device.side_stream(NUMERATOR_STREAM):
             self._numerator.run(numerators, parts.lengths, output)
+        meanwhile()
         self._denominator.forward(output, parts.lengths)
         self._device.join(NUMERATOR_STREAM)
         add_up(self._numerator, self._sums, self._opts.l2_regularize, self.scales, self.totals)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.nnet.backprop import BackwardPlan, compile_backward
-from chain.nnet.buffers import FLOAT32, Buffer
+from chain.nnet.buffers import FLOAT32, Buffer, View
 from chain.nnet.compiler import Mode, compile_forward
 from chain.nnet.device_nnet import DeviceNnet
-from chain.nnet.executor import NUM_SIDE_STREAMS, Launch, in_turn
-from chain.nnet.ops.basic import Copies
+from chain.nnet.executor import Launch, Op, in_turn
 from chain.nnet.ops.preconditioner import MeasureEnergies
 from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
@@ -95,13 +94,14 @@ class Program:
                     row_weights=weights,
                 )
             )
-        chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), posteriors)
-        self._steps = in_turn(
-            executor.bind([*backward.clearing, *plan.ops]), chain, *xent, executor.bind(backward.ops)
-        )
-        self._copy = executor.bind([Copies(backward.copies)])
+        first, rest = _split(plan.ops, plan.outputs[OUTPUT])
+        forward = executor.bind([*backward.clearing, *first])
+        matrices = values[OUTPUT], derivs.get(OUTPUT), posteriors
+        chain = functools.partial(objective.run, numerators, *matrices, meanwhile=executor.bind(rest))
+        self._steps = in_turn(forward, chain, *xent, executor.bind(backward.ops))
+        self._gradients = executor.bind(backward.gradients)
         self._measure = executor.bind([MeasureEnergies(backward.samples)])
-        self._correlations = {side: executor.bind(ops) for side, ops in backward.correlations.items()}
+        self._correlations = {kind: executor.bind(ops) for kind, ops in backward.correlations.items()}
         self._updates: dict[tuple[frozenset[int], bool], Launch] = {}
         self.run = device.capture(self._steps)
 
@@ -127,14 +127,9 @@ class Program:
         self._updates[due, constrain]()
 
     def _leftovers(self, due: frozenset[int]) -> Leftovers:
-        def correlate() -> None:
-            for index, side in enumerate(side for side in self._correlations if side in due):
-                with self._device.side_stream(index % NUM_SIDE_STREAMS):
-                    self._correlations[side]()
-            for stream in range(NUM_SIDE_STREAMS):
-                self._device.join(stream)
-
-        return Leftovers(self._copy, self._measure, correlate if due else None)
+        kinds = {self._updater.natural_gradient.all_sides[side].kind for side in due}
+        correlate = {kind: launch for kind, launch in self._correlations.items() if kind in kinds}
+        return Leftovers(self._gradients, self._measure, correlate)
 
     def add_to_totals(self, totals: Array) -> None:
         """totals: float64, laid out as TOTALS. Rows of dropped sequences may have no finite cross-entropy."""
@@ -144,3 +139,15 @@ class Program:
             kernel(1, 1024, totals, chain, losses, losses.size)
         else:
             totals += [*chain, -losses.sum(dtype=np.float64, where=np.isfinite(losses))]
+
+
+def _split(ops: list[Op], output: View) -> tuple[list[Op], list[Op]]:
+    """The operations that `output` needs, and the others. Those with no one target, as masks, come first."""
+    needed, first = {output.buffer}, set()
+    for op in reversed(ops):
+        if (target := getattr(op, "target", None)) is None:
+            first.add(op)
+        elif target.buffer in needed:
+            first.add(op)
+            needed.update(view.buffer for view in op.sources())
+    return [op for op in ops if op in first], [op for op in ops if op not in first]

@@ -15,6 +15,8 @@
   type* name = reinterpret_cast<type*>(name##_bytes)
 #endif
 
+#define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
+
 constexpr int WARP_SIZE = 32;
 constexpr unsigned FULL_MASK = 0xffffffffu;
 
@@ -139,6 +141,21 @@ __device__ __forceinline__ T block_reduce(T x, T identity, Op op) {
   if (lane == 0) partial[thread / WARP_SIZE] = x;
   __syncthreads();
   return warp_reduce(lane < warps ? partial[lane] : identity, op);
+}
+
+// Whether this block is the last of `blocks` to call it. That one sees what they all wrote before, and leaves the
+// counter at zero again. Every thread must call it.
+__device__ __forceinline__ bool arrives_last(unsigned* counter, unsigned blocks) {
+  unsigned before = blocks;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+#ifdef __CUDA_ARCH__
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
+#else
+    before = atomicInc(counter, blocks - 1);
+#endif
+  }
+  return __syncthreads_or(before == blocks - 1);
 }
 
 template <typename T>

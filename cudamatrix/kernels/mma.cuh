@@ -6,10 +6,12 @@
 
 __device__ __forceinline__ unsigned shared_address(const void* p) { return unsigned(__cvta_generic_to_shared(p)); }
 
-// Starts to copy 16 bytes, or zeros if they are not `present`.
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(present ? 16 : 0)
-               : "memory");
+// Starts to copy 16 bytes, or zeros if they are not `present`; then `global` is not read. Unless it is `wanted` it
+// does nothing, with no branch to keep the compiler from mixing it into other work.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool present, bool wanted = true) {
+  asm volatile("{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
+               "@wanted cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+               ::"r"(shared_address(shared)), "l"(global), "r"(int(present)), "r"(int(wanted)) : "memory");
 }
 
 // Closes a group of this thread's copies.
@@ -41,7 +43,7 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[
 
 #elif defined(__CUDA_ARCH__)  // older cards take other paths, so these only have to compile
 
-__device__ void copy_async(void*, const void*, bool) { __trap(); }
+__device__ void copy_async(void*, const void*, bool, bool = true) { __trap(); }
 __device__ void commit_copies() {}
 template <int>
 __device__ void await_copies() {}

@@ -14,7 +14,8 @@ template <typename T> void gather(const T* own, const T* (&all)[32]) {
 
 }  // namespace emulator
 
-inline void copy_async(void* shared, const void* global, bool present) {
+inline void copy_async(void* shared, const void* global, bool present, bool wanted = true) {
+  if (!wanted) return;
   emulator::Copies& own = emulator::copies[threadIdx.x];
   if (emulator::Word(global) % 16) emulator_fail("a misaligned asynchronous copy");
   if (own.end - own.first == 1024) emulator_fail("too many copies in flight");

@@ -9,15 +9,13 @@ from numpy.testing import assert_allclose
 from chain.errors import DataError
 from chain.nnet.backprop import compile_backward
 from chain.nnet.compiler import Mode, compile_forward
-from chain.nnet.components.nonlinear import BatchNormComponent
-from chain.nnet.components.simple import NoOpComponent
+from chain.nnet.components.nonlinear import BatchNormComponent, RectifiedLinearComponent
 from chain.nnet.config import nnet_from_config
 from chain.nnet.controls import Rule
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.forward import Forward
 from chain.nnet.inputs import NnetInput
 from chain.nnet.ops.activation import Activation
-from chain.nnet.ops.basic import Copies
 from chain.nnet.ops.combine import Combine
 from chain.nnet.ops.masks import proportion_of
 from chain.nnet.updater import Updater
@@ -78,7 +76,10 @@ def random_inputs(nnet, times, sequences, rng):
 
 
 def both_passes(nnet, device, inputs, times, deriv, precision="fp32"):
-    """The output, the gradient of sum(output * deriv) by component, and the masks that were drawn."""
+    """The output, the gradient of sum(output * deriv) by component, and the masks that were drawn.
+
+    In bf16, the masks include each ReLU's active units.
+    """
     network = DeviceNnet(nnet, device, precision, training=True)
     updater = Updater(network, max_change=0, has_momentum=False, batchnorm_decay=1)
     proportions = [proportion_of(mask) for mask in network.masks.values()]
@@ -106,13 +107,32 @@ def both_passes(nnet, device, inputs, times, deriv, precision="fp32"):
             masks[name] = dict(
                 zip(required[name].tolist(), to_host(op.mask.values)[op.mask.frames], strict=True)
             )
+    relus = [name for name in required if isinstance(nnet.components.get(name), RectifiedLinearComponent)]
+    rectifying = [op for op in plan.ops if isinstance(op, Activation) and op.relu]
+    for name, op in zip(relus, rectifying, strict=True) if precision == "bf16" else ():
+        masks[name] = dict(zip(required[name].tolist(), to_host(op.source) > 0, strict=True))
     executor.matrix(backward.derivs["output"]).copy_from(
         CuMatrix(device.array(deriv.reshape(-1, deriv.shape[2])))
     )
     executor.bind(backward.ops)()
-    executor.bind([Copies(backward.copies)])()
+    executor.bind(backward.gradients)()
     layers = network.parameters.trainable
     return output, {name: device.to_host(x.gradient)[:, : x.shape.cols] for name, x in layers.items()}, masks
+
+
+def slope(function, nnet, name, direction):
+    """Of a function of the network, as one component's parameters move along `direction`."""
+    values = []
+    for size in (1e-7, -1e-7):
+        moved = nnet.copy()
+        component = moved.components[name]
+        component.linear_params = (
+            component.linear_params + size * direction[:, : component.linear_params.shape[1]]
+        )
+        if component.bias_params is not None:
+            component.bias_params = component.bias_params + size * direction[:, -1]
+        values.append(function(moved))
+    return (values[0] - values[1]) / 2e-7
 
 
 def check_against_reference(nnet, device, frames, sequences, step=3):
@@ -130,17 +150,8 @@ def check_against_reference(nnet, device, frames, sequences, step=3):
         output, reference(nnet), rtol=1e-3, atol=1e-3
     )  # float32, amplified by batchnorm of few rows
     for name, gradient in gradients.items():
-        direction, sums = rng.normal(size=gradient.shape), []
-        for size in (1e-7, -1e-7):
-            moved = nnet.copy()
-            component = moved.components[name]
-            component.linear_params = (
-                component.linear_params + size * direction[:, : component.linear_params.shape[1]]
-            )
-            if component.bias_params is not None:
-                component.bias_params = component.bias_params + size * direction[:, -1]
-            sums.append(np.vdot(reference(moved), deriv))
-        expected = (sums[0] - sums[1]) / 2e-7
+        direction = rng.normal(size=gradient.shape)
+        expected = slope(lambda moved: np.vdot(reference(moved), deriv), nnet, name, direction)
         assert abs(np.vdot(gradient, direction) - expected) < 1e-3 * np.linalg.norm(gradient) + 1e-4, name
 
 
@@ -188,19 +199,44 @@ def test_backprop_scale_multiplies_the_gradient_alone(device):
     assert_allclose(scaled["a"], plain["a"] / 4, atol=1e-6)
 
 
-def test_bfloat16_follows_float32(gpu):
-    """Rounding that flips a ReLU is not a small error, so the one ReLU here gets an exact input."""
-    nnet, rng, times = tdnnf(136, 24, [1, 0, 3], 0.2), np.random.default_rng(0), 3 * np.arange(4)
-    for name in ("f0.relu", "f1.relu", "f2.relu"):
-        nnet.components[name] = NoOpComponent(dim=136)
+CONVOLUTIONAL = """
+input dim=6 name=input
+conv-relu-batchnorm-layer name=a time-offsets=-1,0,1 height-offsets=-1,0,1 height-in=6 height-out=6 \
+num-filters-out=16
+conv-relu-batchnorm-layer name=b time-offsets=-1,0,1 height-offsets=-1,0,1 height-in=6 height-out=3 \
+num-filters-out=24 height-subsample-out=2
+output-layer name=output include-log-softmax=false dim=11 param-stddev=0.3
+"""
+
+
+@pytest.mark.parametrize(
+    "nnet",
+    [tdnnf(136, 24, [1, 0, 3], 0.2), nnet_from_xconfig(CONVOLUTIONAL)],
+    ids=["factored", "convolutional"],
+)
+def test_bfloat16_follows_float64(gpu, nnet):
+    """A ReLU that rounding flips is no small error in the gradient, so there the reference follows ours."""
+    rng, times = np.random.default_rng(0), 3 * np.arange(4)
     inputs, deriv = random_inputs(nnet, times, 24, rng), rng.normal(size=(4, 24, 11)).astype("f4")
-    for array in (inputs["input"].values, *nnet.components["first.affine"].parameters):
-        array[...] = np.round(16 * array) / 16
-    exact, rounded = (both_passes(nnet, gpu, inputs, times, deriv, kind) for kind in ("fp32", "bf16"))
+    output, gradients, masks = both_passes(nnet, gpu, inputs, times, deriv, "bf16")
     tolerance = 0.02  # some forty independent roundings of 2**-9 each
-    assert np.linalg.norm(rounded[0] - exact[0]) < tolerance * np.linalg.norm(exact[0])
-    for name, gradient in exact[1].items():
-        assert np.linalg.norm(rounded[1][name] - gradient) < tolerance * np.linalg.norm(gradient), name
+
+    def reference(network, masks):
+        return reference_forward(network, inputs, {"output": times}, batch_statistics=True, masks=masks)[
+            "output"
+        ]
+
+    expected = reference(nnet, {name: mask for name, mask in masks.items() if not name.endswith("relu")})
+    assert np.linalg.norm(output - expected) < tolerance * np.linalg.norm(expected)
+    for name, gradient in gradients.items():
+        norm = np.linalg.norm(gradient := gradient.astype(float))
+        # Along a Gaussian direction, the slope's error is on average as large as the gradient's.
+        errors = [
+            slope(lambda moved: np.vdot(reference(moved, masks), deriv), nnet, name, way)
+            - np.vdot(gradient, way)
+            for way in (gradient / norm, *rng.normal(size=(4, *gradient.shape)))
+        ]
+        assert max(abs(errors[0]), np.sqrt(np.mean(np.square(errors[1:])))) < tolerance * norm, name
 
 
 def test_a_relu_with_two_readers_takes_the_fused_gradient():

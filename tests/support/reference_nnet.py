@@ -9,7 +9,8 @@ from chain.nnet.nodes import DimRangeNode, InputNode, OutputNode
 def reference_forward(nnet, inputs, output_times, *, batch_statistics, masks=None):
     """{node: float64 (times, sequences, dim)} for the nodes of `output_times`.
 
-    inputs: {name: NnetInput}. masks: {component: {time: (sequences, block_dim)}}.
+    inputs: {name: NnetInput}. masks: {component: {time: (sequences, block_dim)}}. A ReLU's says which
+    units are active.
     """
     values = {}
     for name, times in nnet.required_times(output_times).items():
@@ -50,7 +51,7 @@ def apply(c, at_offsets, batch_statistics, mask):
             bias = 0 if c.bias_params is None else c.bias_params
             return np.concatenate(at_offsets, axis=2) @ c.linear_params.T + bias
         case nonlinear.RectifiedLinearComponent():
-            return np.maximum(x, 0)
+            return np.maximum(x, 0) if mask is None else x * mask
         case nonlinear.BatchNormComponent():
             fresh = batch_statistics and not c.test_mode
             mean, var = (

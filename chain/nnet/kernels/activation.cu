@@ -98,10 +98,9 @@ __device__ __forceinline__ void over_rows(int rows, Add add) {
 template <int SUMS>
 __device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* partials, unsigned* arrivals,
                             double (&totals)[SUMS]) {
-  constexpr int SIZE = SUMS * TILE, PARTS = THREADS / (SIZE / 4), IN_FLIGHT = 8;
+  constexpr int SIZE = SUMS * TILE, PARTS = THREADS / (SIZE / 4), IN_FLIGHT = 14;
   __shared__ __align__(16) float staged[DOWN][SIZE];
   __shared__ double parts[PARTS][SIZE];
-  __shared__ bool is_last;
 #pragma unroll
   for (int s = 0; s < SUMS; s++)
     if (threadIdx.x < DOWN * ACROSS) store(&staged[threadIdx.x / ACROSS][s * TILE + threadIdx.x % ACROSS * WIDTH], sums[s]);
@@ -112,15 +111,7 @@ __device__ bool sum_columns(const float (&sums)[SUMS][WIDTH], int cols, float* p
     for (int down = 0; down < DOWN; down++) sum += staged[down][i];
     partials[blockIdx.y * SIZE + i] = sum;
   }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    __threadfence();
-    is_last = atomicAdd(&arrivals[blockIdx.x], 1u) == gridDim.y - 1;
-    if (is_last) arrivals[blockIdx.x] = 0;
-    __threadfence();
-  }
-  __syncthreads();
-  if (!is_last) return false;
+  if (!arrives_last(arrivals + blockIdx.x, gridDim.y)) return false;
 
   if (const int part = threadIdx.x / (SIZE / 4), i = threadIdx.x % (SIZE / 4) * 4; part < PARTS) {
     double sum[4] = {};
@@ -165,15 +156,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
         if (r > 0) sums[2][j] += 1;
       }
   });
-  double totals[3];
+  const int col = min(blockIdx.x * TILE + threadIdx.x, a.cols - 1);
+  auto at = [&](int row) { return row * a.cols + col; };
+  double totals[3], seen = 0, seen_active = 0;  // loaded now, since the last block's work is waited for
+  if (s.relu_batch) seen = s.relu_running[at(COUNT)], seen_active = s.relu_running[at(SECOND)];
   if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
 
-  const int col = blockIdx.x * TILE + threadIdx.x;
-  auto at = [&](int row) { return row * a.cols + col; };
   float repair = 0;
   if (s.relu_batch) {
     s.relu_batch[at(COUNT)] = rows, s.relu_batch[at(FIRST)] = totals[0], s.relu_batch[at(SECOND)] = totals[2];
-    const double active = (totals[2] + s.relu_running[at(SECOND)]) / (rows + s.relu_running[at(COUNT)]);
+    const double active = (totals[2] + seen_active) / (rows + seen);
     repair = active <= s.lower_threshold ? s.repair_scale : active > s.upper_threshold ? -s.repair_scale : 0.0f;
   }
   double count = 0, sum = 0, squares = 0;
@@ -279,11 +271,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
       }
     }
   });
+  const float inverse_variance = a.coefficients[INVERSE_VARIANCE * a.cols + min(blockIdx.x * TILE + threadIdx.x, a.cols - 1)];
   double totals[2];
   if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
   float* coefficients = a.coefficients + blockIdx.x * TILE + threadIdx.x;
   coefficients[MEAN_DERIV * a.cols] = totals[0] / a.rows;
-  coefficients[SLOPE * a.cols] = totals[1] / a.rows * coefficients[INVERSE_VARIANCE * a.cols];
+  coefficients[SLOPE * a.cols] = totals[1] / a.rows * inverse_variance;
 }
 
 // `target` may be a.source or `deriv`: a thread reads its elements before it writes them.

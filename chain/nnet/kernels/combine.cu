@@ -24,24 +24,22 @@ extern "C" __global__ void combine(Block target, int num_sequences, const float*
   const int group = item % groups, first = item / groups * ROWS;
   if (first >= num_sequences) return;
 
+  // Most sums have two terms, so the tables are walked for two at once.
   float sum[ROWS][WIDTH];
-#pragma unroll
-  for (int r = 0; r < ROWS; r++) load(constant + group * WIDTH, sum[r]);
-  for (int level = 0; level < depth; level++) {
-    const Term term = terms[level * groups + group];
-    if (!term.source) break;
-    const int source_frame = maps[term.frames + frame];
-    if (source_frame < 0) continue;
-    float v[ROWS][WIDTH];
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-      const long long row = source_frame * num_sequences + min(first + r, num_sequences - 1);
-      load_at(term.source, term.is_bf16, row * term.stride, v[r]);
+  FOR(r, ROWS) load(constant + group * WIDTH, sum[r]);
+  for (int level = 0; level == 0 || level < depth; level += 2) {
+    Term term[2] = {};
+    int source_frame[2];
+    FOR(i, 2) if (level + i < depth) term[i] = terms[(level + i) * groups + group];
+    FOR(i, 2) source_frame[i] = term[i].source ? maps[term[i].frames + frame] : -1;
+    FOR(i, 2) if (source_frame[i] >= 0) {
+      float v[ROWS][WIDTH];
+      FOR(r, ROWS) {
+        const long long row = source_frame[i] * num_sequences + min(first + r, num_sequences - 1);
+        load_at(term[i].source, term[i].is_bf16, row * term[i].stride, v[r]);
+      }
+      FOR(r, ROWS) FOR(j, WIDTH) sum[r][j] += term[i].scale * v[r][j];
     }
-#pragma unroll
-    for (int r = 0; r < ROWS; r++)
-#pragma unroll
-      for (int j = 0; j < WIDTH; j++) sum[r][j] += term.scale * v[r][j];
   }
 #pragma unroll
   for (int r = 0; r < ROWS; r++)

@@ -22,6 +22,7 @@
 #define TILE 64
 #define WARPS 4
 #define STAGES 2
+#define SPREAD 2
 #define SLOTS 272
 #define SOURCE_ALIGNED 1
 #define TARGET_ALIGNED 1
@@ -29,7 +30,7 @@
 #include "slab.cuh"
 
 constexpr int STEP = TRANSPOSE ? 1 : STRIDE, PHASES = TRANSPOSE ? STRIDE : 1;
-constexpr int POINTS = (TARGET_HEIGHT + PHASES - 1) / PHASES, THREADS = WARPS * WARP_SIZE;
+constexpr int POINTS = (TARGET_HEIGHT + PHASES - 1) / PHASES;
 constexpr int DEPTH = (POINTS * ROWS + 16 * WARPS - 1) / (16 * WARPS);
 constexpr int CHUNKS = (SOURCE_FILTERS + CHUNK - 1) / CHUNK, TILES = (TARGET_FILTERS + TILE - 1) / TILE;
 using Source = Slab<SOURCE_HEIGHT, SOURCE_FILTERS, CHUNK, POINTS, STEP, LOW, TAPS>;
@@ -61,27 +62,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int k = TIMES - 1; k >= 0; --k)
     if (first_row + k * row_step + ROWS > 0 && first_row + k * row_step < source.rows) first_time = k, ++times;
 
-  auto load = [&](int item, int stage) {
+  auto load = [&](int item, int stage, Share share) {
     const int k = first_time + item / CHUNKS, chunk = item % CHUNKS * CHUNK;
     bf16* slab = shared + stage * STAGE_SIZE;
-    Source::load<SOURCE_ALIGNED>(slab, source, first_row + k * row_step, chunk);
-#pragma unroll 2
-    for (unsigned i = threadIdx.x; i < TAPS * OUTS * (INS / 8); i += THREADS) {
-      const unsigned col = i % (INS / 8) * 8, line = i / (INS / 8);
-      const int offset = offset_index(line / OUTS, phase);
-      const int out = (TRANSPOSE ? chunk : first_filter) + line % OUTS, in = (TRANSPOSE ? first_filter : chunk) + col;
-      fetch<FILTERS_IN % 8 == 0>(slab + SLOTS * Source::PITCH + line * WEIGHT_PITCH + col, weights,
-                                 out * weight_stride + (k * WIDTH + offset) * FILTERS_IN + in,
-                                 out < FILTERS_OUT && unsigned(offset) < WIDTH ? min(FILTERS_IN - in, FILTERS_IN) : 0);
+    Source::load<SOURCE_ALIGNED>(slab, source, first_row + k * row_step, chunk, share);
+
+    constexpr int LINES = THREADS / (INS / 8), PASSES = (OUTS + LINES - 1) / LINES;
+    const int col = threadIdx.x % (INS / 8) * 8, line = threadIdx.x / (INS / 8);
+    const int out = (TRANSPOSE ? chunk : first_filter) + line, in = (TRANSPOSE ? first_filter : chunk) + col;
+    const bf16* from = weights + (out * weight_stride + k * WIDTH * FILTERS_IN + in);
+    bf16* to = slab + SLOTS * Source::PITCH + line * WEIGHT_PITCH + col;
+    FOR(tap, TAPS) FOR(pass, PASSES) {
+      const int offset = offset_index(tap, phase), first = pass * LINES;
+      const bool wanted = share.wanted & (line < min(LINES, OUTS - first)) & (unsigned(offset) < WIDTH);
+      if (share.has(tap * PASSES + pass, TAPS * PASSES))
+        fetch<FILTERS_IN % 8 == 0>(to + (tap * OUTS + first) * WEIGHT_PITCH, from + (first * weight_stride + offset * FILTERS_IN),
+                                   out + first < FILTERS_OUT ? min(FILTERS_IN - in, FILTERS_IN) : 0, wanted);
     }
   };
-  auto multiply = [&](int, int stage) {
+  auto multiply = [&](int stage, auto tick) {
     const bf16* slab = shared + stage * STAGE_SIZE;
     FOR(tap, TAPS) {
-      if (PHASES > 1 && unsigned(offset_index(tap, phase)) >= WIDTH) continue;
       const bf16* x = slab + Source::start(tap) + first_point * Source::PITCH;
       const bf16* w = slab + SLOTS * Source::PITCH + tap * OUTS * WEIGHT_PITCH;
       FOR(k, CHUNK / 16) {
+        tick(tap * (CHUNK / 16) + k);
+        if (PHASES > 1 && unsigned(offset_index(tap, phase)) >= WIDTH) continue;
         unsigned a[DEPTH][4], b[TILE / 16][4];
         FOR(m, DEPTH) load_a<Source::PITCH, true>(a[m], x + 16 * (m * Source::PITCH + k));
         FOR(n, TILE / 16) load_b<WEIGHT_PITCH, !TRANSPOSE>(b[n], w + 16 * (TRANSPOSE ? k * WEIGHT_PITCH + n : n * WEIGHT_PITCH + k));
@@ -99,14 +105,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     *reinterpret_cast<unsigned*>(at) = pack_bf16(sums[m][n][2 * half], sums[m][n][2 * half + 1]);
   }
   __syncthreads();
-#pragma unroll 4
-  for (unsigned i = threadIdx.x; i < ROWS * POINTS * (TILE / 8); i += THREADS) {
-    const unsigned col = i % (TILE / 8) * 8, point = i / (TILE / 8) % POINTS, row = i / (TILE / 8 * POINTS);
+  constexpr int PIECES = TILE / 8, COLUMNS = POINTS * PIECES, GROUPS = COLUMNS > THREADS ? 1 : THREADS / COLUMNS;
+  const int rows = min(ROWS, target.rows - first_row);
+  for (unsigned i = threadIdx.x; i < GROUPS * COLUMNS; i += THREADS) {
+    const int col = i % PIECES * 8, point = i % COLUMNS / PIECES, group = i / COLUMNS;
     const int height = point * PHASES + phase, filter = first_filter + col;
-    if (first_row + int(row) >= target.rows || height >= TARGET_HEIGHT || filter >= TARGET_FILTERS) continue;
-    const bf16* from = shared + (point * ROWS + row) * PITCH + col;
-    bf16* to = target.data + (long long)(first_row + row) * target.stride + (height * TARGET_FILTERS + filter);
-    if (TARGET_ALIGNED) *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
-    else FOR(j, 8) if (filter + j < TARGET_FILTERS) to[j] = from[j];
+    if (height >= TARGET_HEIGHT || filter >= TARGET_FILTERS) continue;
+    const bf16* from = shared + (point * ROWS + group) * PITCH + col;
+    bf16* to = target.data + (long long)(first_row + group) * target.stride + (height * TARGET_FILTERS + filter);
+    FOR(r, (ROWS + GROUPS - 1) / GROUPS) {
+      const int row = r * GROUPS;
+      if (group + row >= rows) break;
+      if (TARGET_ALIGNED) *reinterpret_cast<uint4*>(to + row * target.stride) = *reinterpret_cast<const uint4*>(from + row * PITCH);
+      else FOR(j, 8) if (filter + j < TARGET_FILTERS) to[row * target.stride + j] = from[row * PITCH + j];
+    }
   }
 }

@@ -19,6 +19,7 @@
 #define TILE 64
 #define WARPS 8
 #define STAGES 3
+#define SPREAD 5
 #define SLOTS 88
 #define SOURCE_ALIGNED 1
 #define TARGET_ALIGNED 1
@@ -27,7 +28,7 @@
 
 using Source = Slab<SOURCE_HEIGHT, SOURCE_FILTERS, CHUNK, TARGET_HEIGHT, STRIDE, FIRST_OFFSET, WIDTH>;
 using Deriv = Slab<TARGET_HEIGHT, TARGET_FILTERS, TILE, TARGET_HEIGHT>;
-constexpr int THREADS = WARPS * WARP_SIZE, CHUNKS = (SOURCE_FILTERS + CHUNK - 1) / CHUNK;
+constexpr int CHUNKS = (SOURCE_FILTERS + CHUNK - 1) / CHUNK;
 constexpr int UNITS = TIMES * WIDTH * (CHUNK / 16), OWN = (UNITS + WARPS - 1) / WARPS;
 constexpr int STEPS = (ROWS * TARGET_HEIGHT + 15) / 16, SLAB_SIZE = SLOTS * Source::PITCH;
 constexpr int STAGE_SIZE = TIMES * SLAB_SIZE + 16 * STEPS * Deriv::PITCH;
@@ -53,17 +54,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) correlate(Frames deriv, Fr
   float sums[OWN][TILE / 16][2][4] = {}, bias[4] = {};
 
   // The blocks sweep the rows together, so that what one reads for a later time is still in the cache for the next.
-  auto load = [&](int item, int stage) {
+  auto load = [&](int item, int stage, Share share) {
     const int row = (item * gridDim.y + blockIdx.y) * ROWS;
     bf16* slabs = shared + stage * STAGE_SIZE;
-#pragma unroll 1
-    for (int k = 0; k < TIMES; ++k) Source::load<SOURCE_ALIGNED>(slabs + k * SLAB_SIZE, source, row + k * row_step, chunk);
-    Deriv::load<TARGET_ALIGNED>(slabs + TIMES * SLAB_SIZE, deriv, row, first_filter);
+    FOR(k, TIMES) Source::load<SOURCE_ALIGNED>(slabs + k * SLAB_SIZE, source, row + k * row_step, chunk, share);
+    Deriv::load<TARGET_ALIGNED>(slabs + TIMES * SLAB_SIZE, deriv, row, first_filter, share);
   };
-  auto multiply = [&](int, int stage) {
+  auto multiply = [&](int stage, auto tick) {
     const bf16* slabs = shared + stage * STAGE_SIZE;
-#pragma unroll 5
-    for (int step = 0; step < STEPS; ++step) {
+    FOR(step, STEPS) {
+      tick(step);
       unsigned a[TILE / 16][4], b[OWN][4];
       FOR(m, TILE / 16) load_a<Deriv::PITCH, false>(a[m], slabs + TIMES * SLAB_SIZE + 16 * (step * Deriv::PITCH + m));
       FOR(i, OWN) if (owns(i)) load_b<Source::PITCH, false>(b[i], slabs + starts[i] + 16 * step * Source::PITCH);

@@ -1,7 +1,7 @@
 // The natural gradient's statistics and refresh. natural_gradient.py derives the formulas and names the symbols.
 #include "block.cuh"
+#include "energies.cuh"
 
-constexpr int ENERGY_PARTS = 128;
 constexpr double EPSILON = 1e-10, DELTA = 5e-4;
 enum { ROWS, ENERGY, GAMMA, TRACE, SUMMARY_SIZE };
 
@@ -13,7 +13,7 @@ struct Side {
   double* summary;
   const float* energies;  // (2, ENERGY_PARTS): partial sums of |X|^2 and of what preconditioning removes
   double* gram;           // (rank, rank), and scratch
-  int dim, rank, stride, unused;
+  int dim, rank, stride, index;
   double alpha, num_samples_history, num_minibatches_history;
 };
 
@@ -31,34 +31,38 @@ struct Energy {
 };
 
 template <int N>
-__device__ float weighted_squares(const Term* terms) {
+__device__ float weighted_squares(const Part& part, const Term* terms) {
+  constexpr int UNROLL = 4;
   const Term term = terms[0];
-  const int across = term.block.cols / N, count = term.block.rows * across;
+  const int across = term.block.cols / N, count = term.block.rows * across, step = part.count * blockDim.x;
   float sum = 0;
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    const int row = i / across, col = i % across * N;
-    float v[N], w[N];
-    load_at(term.block, row, col, v);
-    for (int part = 1; part < term.parts; part++) {
-      load_at(terms[part].block, row, col, w);
-#pragma unroll
-      for (int j = 0; j < N; j++) v[j] += w[j];
+  for (int first = part.index * blockDim.x + threadIdx.x; first < count; first += UNROLL * step) {
+    float v[UNROLL][N] = {}, w[UNROLL][N];
+    int row[UNROLL], col[UNROLL];
+    FOR(u, UNROLL) row[u] = min(first + u * step, count - 1) / across, col[u] = min(first + u * step, count - 1) % across * N;
+    for (int i = 0; i < term.parts; i++) {
+      const Block block = terms[i].block;
+      if (block.is_bf16) FOR(u, UNROLL) load(static_cast<const bf16*>(block.data) + (long long)row[u] * block.stride + col[u], w[u]);
+      else FOR(u, UNROLL) load(static_cast<const float*>(block.data) + (long long)row[u] * block.stride + col[u], w[u]);
+      FOR(u, UNROLL) FOR(j, N) v[u][j] += w[u][j];
     }
-    if (term.weights) load(term.weights + col, w);
-#pragma unroll
-    for (int j = 0; j < N; j++) sum += v[j] * v[j] * (term.weights ? w[j] : 1.0f);
+    FOR(u, UNROLL) if (first + u * step < count) {
+      if (term.weights) load(term.weights + col[u], w[u]);
+      FOR(j, N) sum += v[u][j] * v[u][j] * (term.weights ? w[u][j] : 1.0f);
+    }
   }
   return sum;
 }
 
-// Grid (ENERGY_PARTS, energies): a weighted sum of squares over some matrices.
-extern "C" __global__ void measure_energies(const Energy* energies, const Term* terms) {
-  const Energy energy = energies[blockIdx.y];
+// A weighted sum of squares over some matrices, for each of `energies`.
+extern "C" __global__ void measure_energies(const Part* parts, const Energy* energies, const Term* terms) {
+  const Part part = parts[blockIdx.x];
+  const Energy energy = energies[part.job];
   float sum = 0;
   for (int i = energy.first_term; i < energy.end_term; i += terms[i].parts)
-    sum += terms[i].block.is_aligned ? weighted_squares<VECTOR>(terms + i) : weighted_squares<1>(terms + i);
-  sum = block_sum(sum);
-  if (threadIdx.x == 0) energy.parts[blockIdx.x] = sum, *energy.rows_out = energy.rows;
+    sum += terms[i].block.is_aligned ? weighted_squares<VECTOR>(part, terms + i) : weighted_squares<1>(part, terms + i);
+  part.record(energy.parts, sum);
+  if (threadIdx.x == 0) *energy.rows_out = energy.rows;
 }
 
 // A warp a side: gamma = |X| / |X - H W|.
@@ -74,7 +78,7 @@ extern "C" __global__ void find_scales(const Side* sides) {
   side.summary[GAMMA] = total > 0 ? sqrt(total / fmax(total - removed, total * least_kept * least_kept)) : 1.0;
 }
 
-__device__ bool is_due(const Side& side, double due) { return due != 0 && side.summary[ENERGY] < INFINITY; }
+__device__ bool is_due(const Side& side, const double* due) { return due[side.index] != 0 && side.summary[ENERGY] < INFINITY; }
 
 __device__ double forgetting_rate(const Side& side) {
   if (side.num_minibatches_history > 0) return 1 / side.num_minibatches_history;
@@ -95,7 +99,7 @@ __device__ double shrinkage(const Side& side, double d, double rho, double sum_d
 extern "C" __global__ void blend(const Side* sides, const double* due) {
   const Side side = sides[blockIdx.y];
   const int row = blockIdx.x;
-  if (row >= side.rank || !is_due(side, due[blockIdx.y])) return;
+  if (row >= side.rank || !is_due(side, due)) return;
   const double eta = forgetting_rate(side), sum_d = sum_of_spectrum(side);
   const double d = side.spectrum[row], rho = side.spectrum[side.rank], fresh = eta / side.summary[ROWS];
   const double trace = fresh * side.summary[ENERGY] + (1 - eta) * (side.dim * rho + sum_d);
@@ -113,7 +117,7 @@ constexpr int GRAM_TILE = 8;
 extern "C" __global__ void form_gram(const Side* sides, const double* due) {
   const Side side = sides[blockIdx.z];
   const int row = blockIdx.y * GRAM_TILE + threadIdx.y, first = blockIdx.x * GRAM_TILE;
-  if (blockIdx.x > blockIdx.y || row >= side.rank || !is_due(side, due[blockIdx.z])) return;
+  if (blockIdx.x > blockIdx.y || row >= side.rank || !is_due(side, due)) return;
   double sums[GRAM_TILE] = {};
   for (int c = 4 * threadIdx.x; c < side.stride; c += 4 * WARP_SIZE) {  // all padding is zero
     float a[4], b[4];
@@ -262,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(SOLVER_THREADS) diagonalize(const S
   __shared__ double squares[MAX_RANK], factors[MAX_RANK];
   __shared__ int order[MAX_RANK];
   const Side side = sides[blockIdx.x];
-  if (!is_due(side, due[blockIdx.x])) return;
+  if (!is_due(side, due)) return;
   const int n = side.rank;
 #ifdef IN_GLOBAL_MEMORY
   double* m = side.gram + PITCH * PITCH;
@@ -305,7 +309,7 @@ extern "C" __global__ void rotate(const Side* sides, const double* due) {
   DYNAMIC_SHARED(double, rows);  // (rank, GRAM_TILE)
   const Side side = sides[blockIdx.z];
   const int col = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * GRAM_TILE, n = side.rank;
-  if (blockIdx.x * blockDim.x >= side.dim || first >= n || !is_due(side, due[blockIdx.z])) return;
+  if (blockIdx.x * blockDim.x >= side.dim || first >= n || !is_due(side, due)) return;
   for (int i = threadIdx.x; i < n * GRAM_TILE; i += blockDim.x)
     rows[i] = side.gram[min(first + i % GRAM_TILE, n - 1) * n + i / GRAM_TILE];
   __syncthreads();

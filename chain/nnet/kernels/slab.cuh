@@ -6,7 +6,7 @@
 #pragma once
 #include "mma.cuh"
 
-#define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
+constexpr int THREADS = WARPS * WARP_SIZE;
 
 // Rows of frames (height, filters).
 struct Frames {
@@ -16,15 +16,22 @@ struct Frames {
 
 // Starts to copy 8 elements, of which only the first `count` exist. If they are ALIGNED, that is all or none.
 template <bool ALIGNED>
-__device__ __forceinline__ void fetch(bf16* shared, const bf16* base, long long at, int count) {
+__device__ __forceinline__ void fetch(bf16* shared, const bf16* global, int count, bool wanted) {
   if constexpr (ALIGNED) {
-    copy_async(shared, count > 0 ? base + at : base, count > 0);
+    copy_async(shared, global, count > 0, wanted);
   } else {
     unsigned words[4] = {};
-    FOR(j, 8) if (j < count) words[j / 2] |= unsigned(__ldg(&base[at + j].bits)) << j % 2 * 16;
-    *reinterpret_cast<uint4*>(shared) = make_uint4(words[0], words[1], words[2], words[3]);
+    FOR(j, 8) if (wanted && j < count) words[j / 2] |= unsigned(__ldg(&global[j].bits)) << j % 2 * 16;
+    if (wanted) *reinterpret_cast<uint4*>(shared) = make_uint4(words[0], words[1], words[2], words[3]);
   }
 }
+
+// The copies of a stage that are made now: the `part`-th of SPREAD, or all if that is negative.
+struct Share {
+  int part;
+  bool wanted;
+  __device__ __forceinline__ bool has(int copy, int copies) const { return part < 0 || copy * SPREAD / copies == part; }
+};
 
 // COLS filters, at the heights that READS taps from LOWEST on read for POINTS outputs, STEP apart.
 template <int HEIGHT, int FILTERS, int COLS, int POINTS, int STEP = 1, int LOWEST = 0, int READS = 1>
@@ -34,33 +41,45 @@ struct Slab {
   // Where the slots of a height start, counted from LOWEST.
   __device__ static constexpr int start(int height) { return (height % STEP * LEVELS + height / STEP) * ROWS * PITCH; }
 
+  // A thread takes the same columns of each GROUPS-th row, so that a copy costs few instructions.
   template <bool ALIGNED>
-  __device__ static __forceinline__ void load(bf16* slab, const Frames& frames, int first_row, int first_filter) {
-    constexpr unsigned PIECES = COLS / 8, COUNT = ROWS * SPAN * PIECES;
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < COUNT; i += WARPS * WARP_SIZE) {
-      const unsigned col = i % PIECES * 8, level = i / PIECES % SPAN, row = i / (PIECES * SPAN);
-      const int height = LOWEST + int(level), filter = first_filter + col, source_row = first_row + int(row);
-      const bool inside = unsigned(height) < HEIGHT && unsigned(source_row) < unsigned(frames.rows);
-      const long long at = (long long)source_row * frames.stride + (height * FILTERS + filter);
-      const unsigned slot = (level % STEP * LEVELS + level / STEP) * ROWS + row;
-      fetch<ALIGNED>(slab + slot * PITCH + col, frames.data, at, inside ? min(FILTERS - filter, FILTERS) : 0);
+  __device__ static __forceinline__ void load(bf16* slab, const Frames& frames, int first_row, int first_filter, Share share) {
+    constexpr int PIECES = COLS / 8, COLUMNS = SPAN * PIECES, PASSES = (COLUMNS + THREADS - 1) / THREADS;
+    constexpr int GROUPS = PASSES > 1 ? 1 : THREADS / COLUMNS, OWN_ROWS = (ROWS + GROUPS - 1) / GROUPS;
+    const int group = GROUPS > 1 ? threadIdx.x / COLUMNS : 0;
+    FOR(pass, PASSES) {
+      const unsigned column = GROUPS > 1 ? threadIdx.x % COLUMNS : threadIdx.x + pass * THREADS, level = column / PIECES;
+      const int col = column % PIECES * 8, height = LOWEST + int(level), filter = first_filter + col;
+      const int count = unsigned(height) < HEIGHT ? min(FILTERS - filter, FILTERS) : 0;
+      const bf16* from = frames.data + (long long)(first_row + group) * frames.stride + (height * FILTERS + filter);
+      bf16* to = slab + ((level % STEP * LEVELS + level / STEP) * ROWS + group) * PITCH + col;
+      FOR(r, OWN_ROWS) {
+        const int row = r * GROUPS;
+        const bool inside = unsigned(first_row + group + row) < unsigned(frames.rows);
+        const bool wanted = share.wanted & (column < COLUMNS) & (group < min(GROUPS, ROWS - row));
+        if (share.has(pass * OWN_ROWS + r, PASSES * OWN_ROWS))
+          fetch<ALIGNED>(to + row * PITCH, from + row * frames.stride, inside ? count : 0, wanted);
+      }
     }
   }
 };
 
-// Runs `use(item, stage)` on `count` items, while `load(item, stage)` fetches those that follow.
+// Runs `use(stage, tick)` on `count` items, while `load(item, stage, share)` fetches those that follow. `use` calls
+// `tick(i)` at each of its steps, and the copies are spread over the first SPREAD, so that they do not hold it up.
 template <typename Load, typename Use>
 __device__ __forceinline__ void pipeline(int count, Load load, Use use) {
 #pragma unroll 1
-  for (int item = 1 - STAGES; item < count; ++item) {
-    if (item >= 0) {
-      await_copies<STAGES - 2>();
-      __syncthreads();
-    }
-    const int next = item + STAGES - 1;
-    if (next < count) load(next, next % STAGES);
+  for (int item = 0; item < STAGES - 1; ++item) {
+    load(item, item, Share{-1, item < count});
     commit_copies();
-    if (item >= 0) use(item, item % STAGES);
+  }
+#pragma unroll 1
+  for (int item = 0, next = STAGES - 1; item < count; ++item, ++next) {
+    await_copies<STAGES - 2>();
+    __syncthreads();
+    use(item % STAGES, [&](int step) {
+      if (step < SPREAD) load(next, next % STAGES, Share{step, next < count});
+    });
+    commit_copies();
   }
 }

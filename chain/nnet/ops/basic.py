@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from chain.nnet.buffers import VECTOR, View
-from chain.nnet.executor import KERNELS, Executor, Launch, Op, address, in_turn, upload_records
+from chain.nnet.executor import (
+    KERNELS,
+    NUM_SIDE_STREAMS,
+    Executor,
+    Launch,
+    Op,
+    address,
+    in_turn,
+    upload_records,
+)
 from cudamatrix.blas import gemm
 from cudamatrix.device import BFLOAT16, Array
 from cudamatrix.kernel import ceil_div, load_kernel, vector_width
@@ -35,6 +44,11 @@ def block_record(matrix: CuMatrix) -> tuple[int, ...]:
     return address(matrix), *matrix.shape, matrix.stride, matrix.dtype == BFLOAT16, aligned
 
 
+def suits_tensor_cores(matrix: CuMatrix) -> bool:
+    """Whether our kernels can take it: bfloat16, in rows that start on a vector."""
+    return matrix.dtype == BFLOAT16 and matrix.stride % VECTOR == 0 and address(matrix) % (2 * VECTOR) == 0
+
+
 @dataclass(eq=False)
 class Product(Op):
     """target = alpha * op(a) @ op(b) + beta * target, on matrices or on batches of them."""
@@ -57,6 +71,16 @@ class Product(Op):
             transpose_b=self.transpose_b,
             tf32=executor.tf32,
         )
+
+
+@dataclass(eq=False)
+class Together(Op):
+    """Independent operations, side by side."""
+
+    ops: Sequence[Op]
+
+    def bind(self, executor: Executor) -> Launch:
+        return executor.bind(replace(op, stream=i % NUM_SIDE_STREAMS) for i, op in enumerate(self.ops))
 
 
 @dataclass(eq=False)

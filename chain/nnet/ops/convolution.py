@@ -19,7 +19,7 @@ from chain.nnet.buffers import VECTOR, View
 from chain.nnet.components.convolution import TimeHeightConvolutionComponent
 from chain.nnet.executor import Executor, Launch, Op, in_turn
 from chain.nnet.ops import convolution_gpu
-from chain.nnet.ops.basic import Clear, Product
+from chain.nnet.ops.basic import Clear, Product, Together
 from chain.nnet.parameters import Layer
 from cudamatrix.device import Array
 from cudamatrix.kernel import ceil_div
@@ -129,7 +129,7 @@ class ConvolutionGradient(Op):
         products = [Product(parts[:, :, shape.linear_cols : shape.cols], dy, ones, transpose_a=True)]
         for heights, x, cols in op.windows(executor, op.source):
             products.append(Product(parts[heights, :, cols], dy[heights], x, transpose_a=True))
-        return executor.bind([Clear(parts.reshape(len(dy), -1)), *products]), parts
+        return executor.bind([Clear(parts.reshape(len(dy), -1)), Together(products)]), parts
 
 
 def _windows(c: TimeHeightConvolutionComponent) -> Iterator[Windows]:

@@ -21,9 +21,10 @@ from cudamatrix.kernel import Struct, ceil_div, load_kernel, struct, vector_widt
 from cudamatrix.matrix import CuMatrix
 
 _SIDE = 16  # of a tensor-core tile
-_MAX_TILES = 20  # whose sums a warp's registers hold
+_MAX_TILES = 160  # whose sums a block's registers hold
 _RESERVED_BYTES = 1024  # of shared memory, for each block
-_CONVOLVE_WARPS, _CORRELATE_WARPS = 4, 8
+_STAGES = 2
+_CHUNKS = 64, 48, 32, 16  # the most source filters to a stage
 
 
 class Image(NamedTuple):
@@ -59,27 +60,27 @@ def convolve(
         low, high = ceil_div(1 - low - taps, phases), (phases - 1 - low) // phases
         taps = high + 1 - low
     points, tile = ceil_div(target.height, phases), _part(target.filters, 64)
-    warps, stages = _CONVOLVE_WARPS, 2
-    # Two blocks share a multiprocessor, so that one multiplies while the other starts or ends.
-    limit = executor.device.shared_memory_per_block // 2 - _RESERVED_BYTES
-    for depth, most in product(range(4, 0, -1), range(64, 0, -16)):
+    warps, depths = 4, (4, 3, 2, 1) if source.filters % VECTOR == 0 else (2, 1)
+    for depth, most in product(depths, _CHUNKS):
         rows, chunk = _SIDE * warps * depth // points, _part(source.filters, most)
         covered = padded(rows * points, _SIDE * warps)
         slots = _slots(rows, points, step, taps, covered)
         outs, ins = (chunk, tile) if transpose else (tile, chunk)
         stage = slots * (chunk + VECTOR) + taps * outs * (ins + VECTOR)
-        shared_bytes = 2 * max(stages * stage, covered * (tile + VECTOR))
-        if rows and shared_bytes <= limit:
+        shared_bytes = 2 * max(_STAGES * stage, covered * (tile + VECTOR))
+        # Two blocks share a multiprocessor, so that one multiplies while the other starts or ends.
+        if rows and _fits(executor, shared_bytes, 2):
             break
     else:
         return None
     defines = common | source.defines("SOURCE") | target.defines("TARGET")
     defines |= {"TRANSPOSE": transpose, "LOW": low, "TAPS": taps, "ROWS": rows, "SLOTS": slots}
-    defines |= {"CHUNK": chunk, "TILE": tile, "WARPS": warps, "STAGES": stages}
-    blocks = ceil_div(target.matrix.num_rows, rows) * ceil_div(target.filters, tile) * phases
+    defines |= {"CHUNK": chunk, "TILE": tile, "WARPS": warps, "STAGES": _STAGES}
+    defines["SPREAD"] = max(1, taps * chunk // _SIDE // 2)
+    grid = ceil_div(target.matrix.num_rows, rows) * ceil_div(target.filters, tile) * phases
     arguments = target.struct(), source.struct(), row_step, weights, weights.stride
     kernel = load_kernel(KERNELS / "convolve.cu", "convolve", **defines)
-    return partial(kernel, blocks, 32 * warps, *arguments, shared_bytes=shared_bytes)
+    return partial(kernel, grid, 32 * warps, *arguments, shared_bytes=shared_bytes)
 
 
 def correlate(
@@ -89,30 +90,37 @@ def correlate(
     if not (common := _filter(c, x)):
         return None
     device, (source, deriv) = executor.device, _images(c, x, dy)
-    tile, warps, stages = _part(deriv.filters, 64), _CORRELATE_WARPS, 3
-    thin = source.filters % VECTOR != 0  # such loads wait, so other blocks must run meanwhile
-    share = 1 + thin
-    limit = device.shared_memory_per_block // share - _RESERVED_BYTES
-    choices = []
-    for most, rows in product(range(64, 0, -16), range(1, ceil_div(256, deriv.height) + 1)):
-        chunk, covered = _part(source.filters, most), padded(rows * deriv.height, _SIDE)
-        slots = _slots(rows, deriv.height, c.height_subsample_out, common["WIDTH"], covered)
-        shared_bytes = 2 * stages * (common["TIMES"] * slots * (chunk + VECTOR) + covered * (tile + VECTOR))
-        tiles = ceil_div(len(c.offsets) * chunk // _SIDE, warps) * tile // _SIDE
-        if tiles <= _MAX_TILES and shared_bytes <= limit:
-            useful = rows * deriv.height / (covered + _SIDE)  # a stage's barrier costs about one step
-            choices.append((chunk, useful, rows, slots, shared_bytes))
-    if not choices:
+    tile = _part(deriv.filters, 64)
+    blocks = 1 if source.filters % VECTOR == 0 else 3  # unaligned loads wait, so others must run meanwhile
+    for most in _CHUNKS:
+        chunk, choices = _part(source.filters, most), []
+        for rows in range(1, ceil_div(256, deriv.height) + 1):
+            covered = padded(rows * deriv.height, _SIDE)
+            slots = _slots(rows, deriv.height, c.height_subsample_out, common["WIDTH"], covered)
+            stage = common["TIMES"] * slots * (chunk + VECTOR) + covered * (tile + VECTOR)
+            if _fits(executor, 2 * _STAGES * stage, blocks):
+                useful = rows * deriv.height / (covered + _SIDE)  # a stage's barrier costs about one step
+                choices.append((useful, rows, slots, 2 * _STAGES * stage))
+        units = len(c.offsets) * chunk // _SIDE
+        warps = 12 if units % 12 == 0 else units if 4 <= units < 12 else 8
+        if choices and padded(units, warps) * tile // _SIDE <= _MAX_TILES:
+            break
+    else:
         return None
-    chunk, _, rows, slots, shared_bytes = max(choices)
+    _, rows, slots, shared_bytes = max(choices)
     defines = common | source.defines("SOURCE") | deriv.defines("TARGET")
-    defines |= {"ROWS": rows, "SLOTS": slots, "CHUNK": chunk, "TILE": tile, "WARPS": warps, "STAGES": stages}
+    defines |= {"ROWS": rows, "SLOTS": slots, "CHUNK": chunk, "TILE": tile, "WARPS": warps, "STAGES": _STAGES}
+    defines["SPREAD"] = max(1, rows * deriv.height // _SIDE // 2 // blocks)
     jobs = ceil_div(source.filters, chunk) * ceil_div(deriv.filters, tile)
-    count = max(1, min(share * device.num_multiprocessors // jobs, dy.num_rows // rows))
+    count = max(1, min(blocks * device.num_multiprocessors // jobs, dy.num_rows // rows))
     parts = executor.allocate((count, deriv.filters, padded(c.linear_params.shape[1] + 1)))
     kernel = load_kernel(KERNELS / "correlate.cu", "correlate", **defines)
     arguments = deriv.struct(), source.struct(), row_step, parts
     return partial(kernel, (jobs, count), 32 * warps, *arguments, shared_bytes=shared_bytes), parts
+
+
+def _fits(executor: Executor, shared_bytes: int, blocks: int) -> bool:
+    return blocks * (shared_bytes + _RESERVED_BYTES) <= executor.device.shared_memory_per_block
 
 
 def _filter(c: TimeHeightConvolutionComponent, x: CuMatrix) -> dict[str, int]:

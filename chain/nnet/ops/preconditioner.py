@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from chain.nnet.buffers import View, padded
-from chain.nnet.executor import KERNELS, Executor, Launch, Op, in_turn, upload_records
-from chain.nnet.ops.basic import BLOCK, block_record
+from chain.nnet.buffers import VECTOR, View, padded
+from chain.nnet.executor import KERNELS, Executor, Launch, Op, address, in_turn, upload_records
+from chain.nnet.ops.basic import BLOCK, Product, Together, block_record, suits_tensor_cores
 from cudamatrix.device import Array, Device
 from cudamatrix.kernel import Kernel, ceil_div, load_kernel
 from cudamatrix.threads import one_blas_thread
@@ -25,7 +26,15 @@ _SOURCE = KERNELS / "natural_gradient.cu"
 _SIDE = np.dtype([("pointers", "u8", 7), ("sizes", "i4", 4), ("settings", "f8", 3)])
 _TERM = np.dtype([("block", BLOCK), ("weights", "u8"), ("parts", "i8")])
 _ENERGY = np.dtype([("pointers", "u8", 2), ("sizes", "i4", 4)])
+_PROJECTION = np.dtype([("pointers", "u8", 6), ("sizes", "i4", 6)])
+_ELEMENTS_PER_PART = 1 << 15
 _GRAM_TILE, _USUAL_RANK = 8, 80
+
+
+class Kind(Enum):
+    """What a side takes as its samples: the rows or columns of a convolution's gradient, or else frames."""
+
+    GRADIENT, FRAMES = range(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +42,7 @@ class Side:
     """One preconditioner. Its arrays are on the device, and zero in the rows and columns that only pad."""
 
     index: int
+    kind: Kind
     dim: int
     rank: int
     alpha: float
@@ -52,11 +62,15 @@ class Side:
 
 
 class Samples(NamedTuple):
-    """A side's minibatch: matrices whose squares add up to |X|^2, and matrices that add up to H."""
+    """A side's minibatch: matrices whose squares add up to |X|^2, and matrices that add up to H.
+
+    With `directions`, these are X and H themselves, and H has yet to be computed.
+    """
 
     side: Side
     values: Sequence[View | Array]
     projection: Sequence[View]
+    directions: Array | None = None
 
 
 @dataclass(eq=False)
@@ -64,32 +78,69 @@ class MeasureEnergies(Op):
     samples: Sequence[Samples]
 
     def bind(self, executor: Executor) -> Launch:
-        if executor.device.is_gpu and self.samples:
-            return self._on_gpu(executor)
-        bound = [(side, [*map(executor.array, x)], [*map(executor.array, h)]) for side, x, h in self.samples]
+        in_one_pass, products, rest = [], [], []
+        for samples in self.samples:
+            _, (x, *_), (h, *_), directions = samples
+            matrix = executor.matrix(x)
+            if directions is not None and suits_tensor_cores(matrix) and matrix.num_cols % VECTOR == 0:
+                in_one_pass.append(samples)
+                continue
+            if directions is not None:
+                products.append(Product(h, x, directions, transpose_b=True))
+            rest.append(samples)
+        measure = _measure_on_gpu if executor.device.is_gpu and rest else _measure_on_cpu
+        project = [_project(executor, in_one_pass)] if in_one_pass else []
+        return in_turn(*project, Together(products).bind(executor), measure(executor, rest))
 
-        def run() -> None:
-            for side, values, parts in bound:
-                h = sum(parts[1:], parts[0])
-                side.summary[ROWS] = len(h)
-                side.energies[0, 0] = sum(np.vecdot(x, x).sum(dtype=np.float64) for x in values)
-                side.energies[1, 0] = np.vecdot(h * side.weights, h).sum(dtype=np.float64)
 
-        return run
+def _measure_on_cpu(executor: Executor, samples: list[Samples]) -> Launch:
+    bound = [(side, [*map(executor.array, x)], [*map(executor.array, h)]) for side, x, h, _ in samples]
 
-    def _on_gpu(self, executor: Executor) -> Launch:
-        terms: list[tuple[tuple[int, ...], int, int]] = []
-        energies = []
-        for side, values, h in self.samples:
-            for row, (views, weights, parts) in enumerate(
-                [(values, 0, 1), (h, side.weights.data.ptr, len(h))]
-            ):
-                pointers = side.energies[row].data.ptr, side.summary[ROWS:].data.ptr
-                energies.append((pointers, (h[0].rows, len(terms), len(terms) + len(views), 0)))
-                terms += [(block_record(executor.matrix(view)), weights, parts) for view in views]
-        tables = np.array(energies, _ENERGY), np.array(terms, _TERM)
-        arguments = (upload_records(executor.device, table) for table in tables)
-        return partial(_kernel("measure_energies"), (ENERGY_PARTS, len(energies)), 256, *arguments)
+    def run() -> None:
+        for side, values, parts in bound:
+            h = sum(parts[1:], parts[0])
+            side.summary[ROWS] = len(h)
+            side.energies[0, 0] = sum(np.vecdot(x, x).sum(dtype=np.float64) for x in values)
+            side.energies[1, 0] = np.vecdot(h * side.weights, h).sum(dtype=np.float64)
+
+    return run
+
+
+def _measure_on_gpu(executor: Executor, samples: list[Samples]) -> Launch:
+    terms: list[tuple[tuple[int, ...], int, int]] = []
+    energies, blocks = [], []
+    for side, values, h, _ in samples:
+        for row, (views, weights, parts) in enumerate([(values, 0, 1), (h, side.weights.data.ptr, len(h))]):
+            pointers = side.energies[row].data.ptr, side.summary[ROWS:].data.ptr
+            energies.append((pointers, (h[0].rows, len(terms), len(terms) + len(views), 0)))
+            matrices = [*map(executor.matrix, views)]
+            terms += [(block_record(matrix), weights, parts) for matrix in matrices]
+            blocks.append(ceil_div(sum(matrix.array.size for matrix in matrices), _ELEMENTS_PER_PART))
+    tables = _parts(blocks), np.array(energies, _ENERGY), np.array(terms, _TERM)
+    arguments = (upload_records(executor.device, table) for table in tables)
+    return partial(_kernel("measure_energies"), len(tables[0]), 256, *arguments)
+
+
+def _project(executor: Executor, samples: list[Samples]) -> Launch:
+    records = []
+    for side, (values,), (projection,), directions in samples:
+        x, w, h = matrices = [*map(executor.matrix, (values, directions, projection))]
+        own = (array.data.ptr for array in (side.weights, side.energies, side.summary[ROWS:]))
+        records.append(
+            ((*map(address, matrices), *own), (x.stride, w.stride, h.stride, *x.shape, h.num_cols))
+        )
+    threads = 128  # and as many rows at a time
+    tables = _parts([ceil_div(h.rows, threads) for _, _, (h,), _ in samples]), np.array(records, _PROJECTION)
+    arguments = (upload_records(executor.device, table) for table in tables)
+    return partial(load_kernel(KERNELS / "project.cu", "project"), len(tables[0]), threads, *arguments)
+
+
+def _parts(wanted: list[int]) -> np.ndarray:
+    """Each block's `Part`, given how many each job could use. The longest come first."""
+    counts = {job: min(wanted[job], ENERGY_PARTS) for job in np.argsort(wanted, kind="stable")[::-1].tolist()}
+    return np.array(
+        [(job, index, count) for job, count in counts.items() for index in range(count)], np.int32
+    )
 
 
 @dataclass(eq=False)
@@ -108,16 +159,17 @@ class FindScales(Op):
 class Refresh(NamedTuple):
     """Moves each side towards its minibatch, given J, if it is due and its rows are finite.
 
-    `solve` does nearly all the work and leaves W alone, so the update can use that meanwhile.
+    `solve` takes long on few multiprocessors, and leaves W alone, so the update can run meanwhile.
     """
 
+    prepare: Launch
     solve: Launch
     install: Launch
 
     @classmethod
     def bind(cls, device: Device, sides: Sequence[Side], due: Array) -> Refresh:
         if not (device.is_gpu and sides):
-            return cls(in_turn(), in_turn(*(partial(_refresh, side, due) for side in sides)))
+            return cls(in_turn(), in_turn(), in_turn(*(partial(_refresh, side, due) for side in sides)))
         rank, dim = max(side.rank for side in sides), max(side.dim for side in sides)
         tiles, count = ceil_div(rank, _GRAM_TILE), len(sides)
         most = padded(max(rank, _USUAL_RANK), 16)
@@ -129,13 +181,15 @@ class Refresh(NamedTuple):
             defines["IN_GLOBAL_MEMORY"], shared_bytes = 1, 0
         diagonalize = load_kernel(_SOURCE, "diagonalize", **defines)
 
-        def solve(_keep_alive: Array = scratch) -> None:
+        def prepare(_keep_alive: Array = scratch) -> None:
             _kernel("blend")((rank, count), 128, *args)
             _kernel("form_gram")((tiles, tiles, count), (32, _GRAM_TILE), *args)
-            diagonalize(count, padded(most // 2 * lanes, 32), *args, shared_bytes=shared_bytes)
 
+        solve = partial(diagonalize, count, padded(most // 2 * lanes, 32), *args, shared_bytes=shared_bytes)
         grid = ceil_div(dim, 256), tiles, count
-        return cls(solve, partial(_kernel("rotate"), grid, 256, *args, shared_bytes=8 * _GRAM_TILE * rank))
+        return cls(
+            prepare, solve, partial(_kernel("rotate"), grid, 256, *args, shared_bytes=8 * _GRAM_TILE * rank)
+        )
 
 
 def _kernel(name: str) -> Kernel:
@@ -146,7 +200,7 @@ def _side_table(device: Device, sides: Sequence[Side], scratch: Sequence[int]) -
     records = []
     for side, gram in zip(sides, scratch, strict=True):
         arrays = side.directions, side.correlation, side.weights, side.spectrum, side.summary, side.energies
-        sizes = side.dim, side.rank, side.directions.shape[1], 0
+        sizes = side.dim, side.rank, side.directions.shape[1], side.index
         settings = side.alpha, side.num_samples_history, side.num_minibatches_history
         records.append(([*(array.data.ptr for array in arrays), gram], sizes, settings))
     return upload_records(device, np.array(records, _SIDE))

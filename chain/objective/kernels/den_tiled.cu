@@ -9,8 +9,6 @@
 // order, so roles go by ticket: the block that is waited for is the first to have started.
 #include "derivative.cuh"
 
-#define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
-
 constexpr int ROWS = 8, LANES = 4, THREADS = 256, TILE = 32, PDFS_PER_BLOCK = 256, STAGED_ENTRIES = LANES * THREADS;
 constexpr int PENDING = -1;            // the bits of a sum that is not there yet: a NaN that no arithmetic gives
 constexpr int GATHERS = 8, BATCH = 2;  // entries, and rows, whose loads are in flight together
