@@ -97,7 +97,7 @@ class Reference:
             self.constrain(index % 4 == 2)
 
 
-def check_steps(device, dim, pdfs, bias, ranks, constraint, rule):
+def check_steps(device, dim, pdfs, bias, ranks, constraint, rule, precision="fp32", tolerance=1e-4):
     nnet = nnet_from_config(f"""
         input-node name=input dim={dim}
         component name=a type=TdnnComponent input-dim={dim} output-dim={pdfs} time-offsets=-3,0 \
@@ -105,7 +105,7 @@ def check_steps(device, dim, pdfs, bias, ranks, constraint, rule):
             max-change={MAX_CHANGE} l2-regularize={L2} orthonormal-constraint={constraint}
         component-node name=a component=a input=input
         output-node name=output input=a""")
-    graph, opts, rng = free_graph(pdfs), StepOptions(precision="fp32", **rule), np.random.default_rng(0)
+    graph, opts, rng = free_graph(pdfs), StepOptions(precision=precision, **rule), np.random.default_rng(0)
     trainer, reference = (
         Trainer(nnet, graph, CHAIN, opts, device),
         Reference(nnet.components["a"], graph, opts),
@@ -116,7 +116,7 @@ def check_steps(device, dim, pdfs, bias, ranks, constraint, rule):
         trainer.step(trainer.prepare(minibatch), RATE)
         reference.step(minibatch, index)
     actual = np.column_stack(trainer.nnet().components["a"].parameters)
-    assert np.linalg.norm(actual - reference.w) < 1e-4 * np.linalg.norm(reference.w - start)
+    assert np.linalg.norm(actual - reference.w) < tolerance * np.linalg.norm(reference.w - start)
 
 
 @settings(max_examples=10)
@@ -136,3 +136,9 @@ def test_steps_follow_the_rule(device, dim, pdfs, bias, ranks, constraint, rule)
 def test_a_large_rank_with_little_shared_memory(gpu, monkeypatch, shared_memory):
     monkeypatch.setattr(gpu, "shared_memory_per_block", shared_memory + 4096 * 2)
     check_steps(gpu, 30, 7, "true", (41, 3), 0, {})
+
+
+@pytest.mark.parametrize("bias, constraint", [("true", 0), ("false", -1)], ids=["spliced", "multiplied"])
+def test_steps_in_bfloat16_follow_the_rule(gpu, bias, constraint):
+    """Inputs, weights, derivatives and directions are each rounded by up to 2**-9, afresh at every step."""
+    check_steps(gpu, 24, 16, bias, (5, 4), constraint, {}, "bf16", tolerance=0.01)
