@@ -3,6 +3,7 @@
 ali.1.gz                a transition-id for each output frame; with num_jobs, final.mdl, tree, phones.txt
                         and frame_subsampling_factor, this is an alignment folder of Kaldi's
 words.ctm, phones.ctm   RECORDING 1 START DURATION TOKEN, in seconds from the start of the recording
+utt2mismatch            how badly each transcript fits its audio; see `chain.decode.align`
 skipped.txt             the utterances that were not aligned, and why
 """
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from chain.data.check import write_skipped
 from chain.data.data_dir import DataDir, Utterance
-from chain.decode.align import Aligner, Alignment
+from chain.decode.align import MISMATCH_FILE, Aligner, Alignment, write_mismatches
 from chain.decode.model import Model, ModelOptions, needs_of
 from chain.errors import DataError
 from chain.io.files import open_output
@@ -40,19 +41,12 @@ Span = tuple[str, int, int]  # a token, its first output frame and the one after
 def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, opts: ModelOptions) -> None:
     if out_dir.resolve() in (path.resolve() for path in (exp_dir, lang_dir, data_dir)):
         raise DataError(f"{out_dir}: is one of the inputs; name another folder for the alignments")
-    with output_folder(out_dir, "alignment", _FILES) as folder:
+    with output_folder(out_dir, "alignment", _FILES, [MISMATCH_FILE]) as folder:
         data, lang = DataDir.read(data_dir), Lang.read(lang_dir)
         model = Model(exp_dir, opts, ("tree", *needs_of(data)))
         model.experiment.check_phones(lang)
-        aligner = Aligner(
-            model.nnet,
-            model.transition_model,
-            SupervisionCompiler(lang, model.experiment.tree, model.transition_model),
-            model.device,
-            model.factor,
-            opts.frames_per_chunk,
-            precision=opts.precision,
-        )
+        compiler = SupervisionCompiler(lang, model.experiment.tree, model.transition_model)
+        aligner = Aligner(model.outputs, compiler)
         checked, inputs = model.inputs(data, folder, lang)
         aligned, skipped = [], dict(checked.skipped)
         for item, alignment in aligner.align(
@@ -68,6 +62,7 @@ def align_folder(exp_dir: Path, lang_dir: Path, data_dir: Path, out_dir: Path, o
             )
         _write_kaldi_folder(folder, aligned, model, lang)
         _write_ctms(folder, aligned, lang, model.factor * checked.front_end.frame_seconds)
+        write_mismatches(folder, {utterance.key: alignment.mismatch for utterance, alignment in aligned})
         write_skipped(folder / "skipped.txt", skipped)
     logger.info("Aligned %d utterances to %s; %d skipped", len(aligned), out_dir, len(skipped))
 
@@ -102,12 +97,9 @@ def _phone_spans(_: Utterance, alignment: Alignment, lang: Lang) -> Iterator[Spa
 
 
 def _word_spans(utterance: Utterance, alignment: Alignment, lang: Lang) -> Iterator[Span]:
-    """A word lasts until the next, less any optional silence. One outside the lexicon keeps its spelling."""
-    words, phones = utterance.words or (), alignment.phones.tolist()
-    bounds = [0, *np.cumsum(alignment.durations).tolist()]
-    firsts = [*np.searchsorted(bounds, alignment.word_starts).tolist(), len(phones)]
-    for word, word_id, first, end in zip(
-        words, lang.word_ids(words).tolist(), firsts, firsts[1:], strict=False
-    ):
-        is_exact = any(tuple(phones[first:end]) == choice.phones for choice in lang.pronunciations[word_id])
-        yield word, bounds[first], bounds[end if is_exact else end - 1]
+    """A word outside the lexicon keeps its spelling."""
+    words = utterance.words or ()
+    return (
+        (word, *span)
+        for word, span in zip(words, alignment.word_spans(lang.word_ids(words), lang), strict=True)
+    )

@@ -83,6 +83,14 @@ class OutputComputer:
         self._run(batch)
         yield from _finished(pending)
 
+    def between(self, item: NetworkInput, first: int, end: int) -> np.ndarray:
+        """Those of `compute`'s output frames from `first` up to `end` that exist."""
+        total = -(-len(item.features) // self._factor)
+        firsts, parts = range(first - first % self.width, min(end, total), self.width), []
+        for place in range(0, len(firsts), self._batch_size):
+            parts += self._outputs([(item, start) for start in firsts[place : place + self._batch_size]])
+        return _finite(item, np.concatenate(parts)[first - firsts[0] : min(end, total) - firsts[0]])
+
     def _run(self, batch: list[_Chunk]) -> None:
         """Batches are halved, from then on, if memory is short."""
         while batch:
@@ -114,27 +122,31 @@ class OutputComputer:
                 self._idle.append(forward)
 
     def _run_whole(self, batch: list[_Chunk]) -> None:
-        ivectors = [self._ivector(chunk) for chunk in batch if self._takes_ivectors]
-        outputs = self.run([*map(self._features, batch)], ivectors, 1 << (len(batch) - 1).bit_length())
+        outputs = self._outputs([(utterance.item, first) for utterance, first in batch])
         for scores, (utterance, first) in zip(outputs, batch, strict=True):
             rows = utterance.scores[first : first + self.width]
             rows[:] = scores[: len(rows)]
             utterance.chunks_left -= 1
 
-    def _features(self, chunk: _Chunk) -> np.ndarray:
-        frames = chunk.first * self._factor + self.input_times
-        return chunk.utterance.item.features.take(frames, axis=0, mode="clip")
-
-    def _ivector(self, chunk: _Chunk) -> np.ndarray:
-        last = min(chunk.first + self.width, len(chunk.utterance.scores)) - 1
-        return chunk.utterance.item.ivector_at((chunk.first + last) * self._factor // 2)
+    def _outputs(self, chunks: list[tuple[NetworkInput, int]]) -> list[np.ndarray]:
+        features, ivectors = [], []
+        for item, first in chunks:
+            features.append(item.features.take(first * self._factor + self.input_times, axis=0, mode="clip"))
+            if self._takes_ivectors:
+                last = min(first + self.width, -(-len(item.features) // self._factor)) - 1
+                ivectors.append(item.ivector_at((first + last) * self._factor // 2))
+        return list(self.run(features, ivectors, 1 << (len(chunks) - 1).bit_length()))
 
 
 def _finished(pending: deque[_Pending]) -> Iterator[tuple[NetworkInput, np.ndarray]]:
     while pending and not pending[0].chunks_left:
         done = pending.popleft()
-        if not np.isfinite(done.scores).all():
-            raise DataError(
-                f"{done.item.utterance.key}: the network's outputs are NaN or infinite; the model is damaged"
-            )
-        yield done.item, done.scores
+        yield done.item, _finite(done.item, done.scores)
+
+
+def _finite(item: NetworkInput, scores: np.ndarray) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise DataError(
+            f"{item.utterance.key}: the network's outputs are NaN or infinite; the model is damaged"
+        )
+    return scores

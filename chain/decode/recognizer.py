@@ -7,18 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model, ModelOptions
-from chain.decode.rescoring import read_rescorer
 from chain.decode.score_stream import recording_stats
 from chain.decode.stream import Decoder, Stream
 from chain.decode.transcripts import Word
-from chain.errors import DataError, OptionError
+from chain.errors import DataError
 from chain.feat.audio import Audio, Resampler, audio_blocks
 from chain.io.files import describe
-from chain.options import UseGpu, format_value, with_options
-from chain.search.search import SearchOptions
-from chain.search.weights import WeightOptions
+from chain.options import UseGpu, format_value
 
 logger = logging.getLogger(__name__)
 
@@ -52,23 +48,10 @@ class Recognizer:
         """
         given = {"lm-weight": lm_weight, "word-ins-penalty": word_ins_penalty, "beam": beam}
         values = {name: format_value(value) for name, value in given.items() if value is not None}
-        weights, search = with_options(WeightOptions(), values), with_options(SearchOptions(), values)
         opts = ModelOptions(use_gpu=use_gpu, frames_per_chunk=_FRAMES_PER_CHUNK)
         model = Model(Path(exp_dir), opts, ("features",) if graph_dir else ("features", "graph"))
-        experiment = model.experiment
-        try:
-            search = with_options(search, (experiment.vosk_settings or {}) | values)
-        except OptionError as error:
-            raise OptionError(f"{experiment.directory}/conf/model.conf: {error}") from None
-        graph = GraphDir.read(Path(graph_dir or experiment.path("graph")), experiment)
-        if path := graph.second_passes.get("rnnlm"):
-            logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
-        silence = frozenset(graph.silence_phones(experiment))
-        self._decoder = Decoder(
-            model, graph, read_rescorer(graph), search, weights.resolve(experiment.weights), silence
-        )
         self._mfcc, self._resample = model.mfcc, resample
-        _ = model.outputs, graph.word_boundary  # now, so that faults show early and threads share them
+        self._decoder = Decoder.open(model, Path(graph_dir) if graph_dir else None, values)
 
     @property
     def sample_rate(self) -> int:

@@ -5,22 +5,28 @@ shorter the pause. Speech that goes on too long is cut between two words, and se
 """
 
 import copy
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from chain.decode.graph_dir import GraphDir
 from chain.decode.model import Model
+from chain.decode.rescoring import read_rescorer
 from chain.decode.score_stream import ScoreStream
 from chain.decode.transcripts import Word
 from chain.decode.word_times import TimedWord, timed_words
-from chain.errors import ChainError
+from chain.errors import ChainError, OptionError
 from chain.feat.audio import Audio, Resampler
+from chain.options import with_options
 from chain.search.lattice import Lattice
 from chain.search.rescore import Rescorer
-from chain.search.search import SearchOptions
-from chain.search.weights import Weights
+from chain.search.search import Search, SearchOptions
+from chain.search.weights import WeightOptions, Weights
+
+logger = logging.getLogger(__name__)
 
 _PAUSES = ((0.5, 2.0), (1.0, 8.0), (2.0, np.inf))  # seconds, and the most that ending may cost
 _ONLY_SILENCE, _LONGEST = 5.0, 20.0  # seconds
@@ -39,6 +45,22 @@ class Decoder:
     weights: Weights
     silence: frozenset[int]
 
+    @classmethod
+    def open(cls, model: Model, graph_dir: Path | None, given: Mapping[str, str] | None = None) -> "Decoder":
+        """The graph, and the options of the weights and the search that are not `given`, are the model's."""
+        experiment, given = model.experiment, dict(given or {})
+        weights, search = with_options(WeightOptions(), given), with_options(SearchOptions(), given)
+        try:
+            search = with_options(search, (experiment.vosk_settings or {}) | given)
+        except OptionError as error:
+            raise OptionError(f"{experiment.directory}/conf/model.conf: {error}") from None
+        graph = GraphDir.read(graph_dir or experiment.path("graph"), experiment)
+        if path := graph.second_passes.get("rnnlm"):
+            logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
+        _ = model.outputs, graph.word_boundary  # now, so that faults show early and threads share them
+        silence = frozenset(graph.silence_phones(experiment))
+        return cls(model, graph, read_rescorer(graph), search, weights.resolve(experiment.weights), silence)
+
     @property
     def frame_seconds(self) -> float:
         return self.model.factor * self.model.mfcc.window_shift / self.model.mfcc.sample_frequency
@@ -56,13 +78,9 @@ class Stream:
     """One recording on its way to words. `Recognizer.stream` makes one; use it from one thread at a time."""
 
     def __init__(self, decoder: Decoder, sample_rate: int, stats: np.ndarray | None = None) -> None:
-        self._decoder, self._rate = decoder, sample_rate
-        self._resampler = Resampler(sample_rate, decoder.model.mfcc.sample_frequency)
-        self._scores: ScoreStream | None = ScoreStream(decoder.model, stats)
-        self._search = decoder.graph.graph.begin(decoder.search)
-        self._first = self._end = 0  # the output frames of the present utterance
-        self._guess: list[Word] | None = None
-        self._recent = np.zeros((0, decoder.model.transition_model.num_pdfs), np.float32)
+        self._rate, self._resampler = sample_rate, Resampler(sample_rate, decoder.model.mfcc.sample_frequency)
+        self._scores, self._search = ScoreStream(decoder.model, stats), Endpointer(decoder)
+        self._is_finished = False
 
     def accept(self, samples: np.ndarray) -> list[Word]:
         """Take one channel of int16 samples, or floats from -1 to 1. Returns the words that became final."""
@@ -76,30 +94,46 @@ class Stream:
     @property
     def partial(self) -> list[Word]:
         """The best guess at the words that are not final yet."""
-        if self._scores is None or self._end == self._first:
-            return []
-        if self._guess is None:
-            graph = self._decoder.graph.graph
-            ended = copy.deepcopy(self._search, {id(graph): graph}).finish()
-            self._guess = self._placed(self._decoder.words(ended))
-        return list(self._guess)
+        return [] if self._is_finished else self._search.guess()
 
     def utterances(self, samples: np.ndarray, *, last: bool = False) -> Iterator[list[Word]]:
         """The words of each utterance that ends within these float32 samples on the scale of int16."""
-        if (scores := self._scores) is None:
+        if self._is_finished:
             raise ChainError("this stream is finished; make another with Recognizer.stream")
+        self._is_finished = last
         for first in range(0, len(samples), _BLOCK):
-            chunks = scores.accept(self._resampler.accept(samples[first : first + _BLOCK]))
-            yield from filter(None, map(self._advance, chunks))
+            chunks = self._scores.accept(self._resampler.accept(samples[first : first + _BLOCK]))
+            yield from filter(None, map(self._search.advance, chunks))
         if last:
-            self._scores = None
-            yield from filter(None, map(self._advance, scores.accept(self._resampler.finish(), last=True)))
-            if self._end > self._first and (
-                words := self._placed(self._decoder.words(self._search.finish()))
-            ):
-                yield words
+            chunks = self._scores.accept(self._resampler.finish(), last=True)
+            yield from filter(None, map(self._search.advance, chunks))
+            yield from filter(None, [self._search.finish()])
 
-    def _advance(self, scores: np.ndarray) -> list[Word]:
+
+class Endpointer:
+    """The search of a recording's scores, one utterance after another. One may end after each `advance`."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._search = decoder, decoder.graph.graph.begin(decoder.search)
+        self._first = self._end = 0  # the output frames of the present utterance
+        self._guess: list[Word] | None = []
+        self._recent = np.zeros((0, decoder.model.transition_model.num_pdfs), np.float32)
+
+    def guess(self) -> list[Word]:
+        """What `finish` would give now."""
+        if self._guess is None:
+            graph = self._decoder.graph.graph
+            self._guess = self._ended(copy.deepcopy(self._search, {id(graph): graph}))
+        return list(self._guess)
+
+    def finish(self) -> list[Word]:
+        return self._ended(self._search)
+
+    def _ended(self, search: Search) -> list[Word]:
+        return self._placed(self._decoder.words(search.finish())) if self._end > self._first else []
+
+    def advance(self, scores: np.ndarray) -> list[Word]:
+        """Search these frames. Returns the words of the utterance, if it ends with them."""
         decoder = self._decoder
         earliest, latest = (round(seconds / decoder.frame_seconds) for seconds in _CUT_BETWEEN)
         self._search.advance(scores)

@@ -21,8 +21,6 @@ from chain.search.lattice import Lattice
 from chain.search.weights import Weights
 from cudamatrix.jit import jit
 
-_SCALE = 1.0
-
 
 class TimedWord(NamedTuple):
     word: int
@@ -44,8 +42,8 @@ def timed_words(
     if not len(words):
         return []
     costs = weights.lm_weight * (links["graph"] + weights.word_ins_penalty * (links["word"] != 0))
-    costs = _SCALE * (costs + links["acoustic"]).astype(np.float64)
-    final = _SCALE * weights.lm_weight * lattice.final.astype(np.float64)
+    costs = (costs + links["acoustic"]).astype(np.float64)
+    final = weights.lm_weight * lattice.final.astype(np.float64)
     confidences = _confidences(links, costs, final, words).clip(0, 1).tolist()
     spans = _spans(path, model, word_boundary, silence)
     return [TimedWord(w, *span, c) for w, span, c in zip(words.tolist(), spans, confidences, strict=False)]

@@ -12,6 +12,7 @@ import numpy as np
 from chain.batches.stores import AlignmentStore
 from chain.data.augment import keyed_generator
 from chain.decode.align import Aligner
+from chain.decode.outputs import OutputComputer
 from chain.experiment.folder import Experiment
 from chain.feat.cepstra import NUM_CEPSTRA, principal_axes, with_deltas
 from chain.hmm.build_tree import build_tree
@@ -112,7 +113,7 @@ def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlig
 def _by_network(run: Run, corpus: Corpus, experiment: Experiment) -> Iterator[PhoneAlignment | None]:
     model, utterances = experiment.model, corpus.data.utterances
     compiler = SupervisionCompiler(corpus.lang, experiment.tree, model.transition_model)
-    aligner = Aligner(model.nnet, model.transition_model, compiler, run.device, corpus.factor)
+    aligner = Aligner(OutputComputer(model.nnet, run.device, corpus.factor), compiler)
     inputs = (
         (corpus.features.network_input(n, utterances[n]), corpus.word_ids(n)) for n in corpus.clean_numbers
     )

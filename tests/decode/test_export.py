@@ -199,8 +199,8 @@ def test_normalisation_that_vosk_lacks_is_refused(tones, tmp_path, caplog, files
     assert reason in caplog.text and not (tmp_path / "vosk").exists()
 
 
-@pytest.mark.parametrize("options", [[]])
-def test_vosk_and_we_rescore_with_an_export(tones, tone_data, tmp_path, options):
+@pytest.mark.parametrize("lookahead", ["false", "true"])
+def test_vosk_and_we_rescore_with_an_export(tones, tone_data, tmp_path, lookahead):
     """The graph has a word that sounds like "one" and is less likely, until it is rescored."""
     lexicon = [" ".join(entry) for entry in (LEXICON | {"won": LEXICON["one"]}).items()]
     files = {"lexicon": lexicon}
@@ -216,7 +216,7 @@ def test_vosk_and_we_rescore_with_an_export(tones, tone_data, tmp_path, options)
         == 0
     )
     inputs = map(str, (lang, tmp_path / "small", tones.exp, graph))
-    assert chain_make_graph([*options, *inputs]) == 0
+    assert chain_make_graph([f"--lookahead={lookahead}", *inputs]) == 0
     rescore, data = f"--rescore={tmp_path}/large", tone_data[0]
     assert chain_export([rescore, "--word-ins-penalty=0.5", *map(str, (tones.exp, graph, vosk))]) == 0
 

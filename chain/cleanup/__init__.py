@@ -1,0 +1,1 @@
+"""Cutting long recordings, and setting wrong transcripts aside."""
