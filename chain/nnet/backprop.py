@@ -179,7 +179,7 @@ class _Compiler:
     def _sample_narrow(self, side: Side, layer: Layer, values: View) -> None:
         directions = layer.narrow_directions[:, : values.cols]
         projection = Buffer(values.rows, len(directions), self._dtype).whole
-        self.backward.samples.append(Samples(side, [values], [projection], directions))
+        self.backward.samples.append(Samples(side, [self._norms(values)], [projection], (values, directions)))
         self._correlate(side, [values], projection)
 
     def _sample(self, side: Side, values: list[View], projection: list[View]) -> None:

@@ -63,7 +63,7 @@ def test_projection_and_energies(gpu, rows, cols, rank):
         energies=gpu.array(np.ones((2, ENERGY_PARTS), "f4")),
         summary=gpu.zeros(4, "f8"),
     )
-    executor.bind([MeasureEnergies([Samples(side, [values], [h], directions)])])()
+    executor.bind([MeasureEnergies([Samples(side, [values], [h], (values, directions))])])()
     assert_array_equal(gpu.to_host(executor.array(h)).astype(float), x @ w.T)
     assert gpu.to_host(side.energies).sum(1).tolist() == [(x**2).sum(), ((x @ w.T) ** 2 * weights).sum()]
     assert gpu.to_host(side.summary)[ROWS] == rows

@@ -64,13 +64,13 @@ class Side:
 class Samples(NamedTuple):
     """A side's minibatch: matrices whose squares add up to |X|^2, and matrices that add up to H.
 
-    With `directions`, these are X and H themselves, and H has yet to be computed.
+    With `factors`, which are X and W, H is one matrix and has yet to be computed.
     """
 
     side: Side
     values: Sequence[View | Array]
     projection: Sequence[View]
-    directions: Array | None = None
+    factors: tuple[View | Array, Array] | None = None
 
 
 @dataclass(eq=False)
@@ -80,13 +80,12 @@ class MeasureEnergies(Op):
     def bind(self, executor: Executor) -> Launch:
         in_one_pass, products, rest = [], [], []
         for samples in self.samples:
-            _, (x, *_), (h, *_), directions = samples
-            matrix = executor.matrix(x)
-            if directions is not None and suits_tensor_cores(matrix) and matrix.num_cols % VECTOR == 0:
-                in_one_pass.append(samples)
-                continue
-            if directions is not None:
-                products.append(Product(h, x, directions, transpose_b=True))
+            if samples.factors:
+                x = executor.matrix(samples.factors[0])
+                if suits_tensor_cores(x) and x.num_cols % VECTOR == 0:
+                    in_one_pass.append(samples)
+                    continue
+                products.append(Product(samples.projection[0], *samples.factors, transpose_b=True))
             rest.append(samples)
         measure = _measure_on_gpu if executor.device.is_gpu and rest else _measure_on_cpu
         project = [_project(executor, in_one_pass)] if in_one_pass else []
@@ -123,8 +122,8 @@ def _measure_on_gpu(executor: Executor, samples: list[Samples]) -> Launch:
 
 def _project(executor: Executor, samples: list[Samples]) -> Launch:
     records = []
-    for side, (values,), (projection,), directions in samples:
-        x, w, h = matrices = [*map(executor.matrix, (values, directions, projection))]
+    for side, _, projection, factors in samples:
+        x, w, h = matrices = [*map(executor.matrix, (*(factors or ()), *projection))]
         own = (array.data.ptr for array in (side.weights, side.energies, side.summary[ROWS:]))
         records.append(
             ((*map(address, matrices), *own), (x.stride, w.stride, h.stride, *x.shape, h.num_cols))
