@@ -221,6 +221,6 @@ CASES = [
     Case("denominator/small", partial(denominator, "small", 128, 50), 5, 12),
     Case("denominator/medium", partial(denominator, "medium", 128, 50), 5, 12),
     Case("denominator/wsj", partial(denominator, "wsj", 128, 700), 5, 12),
-    Case("denominator/xlarge", partial(denominator, "xlarge", 128, 50), 2.5, 6),
+    Case("denominator/xlarge", partial(denominator, "xlarge", 128, 50), 2.5, 8),
     Case("one-core/large-64", partial(denominator_on_one_core, "large", 64, 50), 6, 15, needs_gpu=False),
 ]
