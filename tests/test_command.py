@@ -143,7 +143,7 @@ sys.exit(tool())
 def test_sigterm_removes_unfinished_output(command_env, tmp_path):
     words = [sys.executable, "-c", SCRIPT, str(signal.SIGTERM.value)]
     done = subprocess.run(words, env=command_env, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 143 and done.stderr.endswith("ERROR (tool) stopped by SIGTERM\n")
+    assert done.returncode == 143 and done.stderr.endswith("LOG (tool) Stopped by SIGTERM\n")
     assert not list(tmp_path.iterdir())
 
 

@@ -96,8 +96,8 @@ class Command:
                 return status
         except BrokenPipeError:  # the reader of our output has had enough, as `head` does
             return EXIT_BROKEN_PIPE
-        except _Signalled as stop:
-            logger.error("stopped by %s", stop.signal.name)
+        except _Signalled as stop:  # not an error of its own: MPI ends the other ranks so
+            logger.info("Stopped by %s", stop.signal.name)
             return 128 + stop.signal
         except UnicodeEncodeError as error:  # a folder's name that is not UTF-8, in a text file
             shown = error.object[max(0, error.start - 60) : error.end + 20].splitlines()

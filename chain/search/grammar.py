@@ -64,7 +64,7 @@ def lower_bound(values: np.ndarray, low: int, high: int, value: int) -> int:
     return low
 
 
-@jit(_nrt=False)
+@jit(_nrt=False, forceinline=True)
 def matches(grammar: Grammar, state: int, label: int) -> tuple[int, int]:
     """The range of the arcs that leave `state` with `label`."""
     end = grammar.offsets[state + 1]

@@ -59,7 +59,7 @@ def prepare_lookahead(
     return LookaheadTables(grammar, sums, set_of.astype(np.int32), sets, begins, ends, int(final_label), memo)
 
 
-@jit(inline="always")
+@jit(_nrt=False, forceinline=True)
 def potential(lookahead: LookaheadTables, state: int, context: int) -> np.float32:
     """phi, rounded so that its differences are exact."""
     reach = lookahead.set_of[state]
@@ -72,7 +72,7 @@ def potential(lookahead: LookaheadTables, state: int, context: int) -> np.float3
     return np.float32(np.inf if value == _INFINITE else (value - _ZERO) / _STEPS_PER_UNIT)
 
 
-@jit(_nrt=False)
+@jit(_nrt=False, forceinline=True)
 def _encoded_potential(lookahead: LookaheadTables, reach: int, context: int) -> int:
     """Walk the arcs and the intervals together, each time skipping to where the other is."""
     labels, sums, begins, ends = lookahead.grammar.labels, lookahead.sums, lookahead.begins, lookahead.ends

@@ -15,9 +15,10 @@ lattice beam are dropped, giving the newest tokens no slack, since any of them m
 follows the size of the lattice and not that of the search.
 
 With a look-ahead graph (`chain.search.lookahead`), a token is a state of HCL together with a state of G, its
-context. The arcs of their composition are worked out as they are taken, and never stored.
+context. `chain.search.composition` works out the arcs of such a pair when the search comes to it.
 """
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,14 +29,12 @@ from chain.errors import DataError
 from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import Fst
 from chain.options import option
-from chain.search.grammar import matches
+from chain.search.composition import START, Composition, arcs_of, final_costs, new_composition
 from chain.search.lattice import LINK, Lattice
-from chain.search.lookahead import LookaheadTables, potential
+from chain.search.lookahead import LookaheadTables
 from cudamatrix.jit import jit
 
-_TOKEN = np.dtype(
-    [("cost", "f8"), ("state", "i4"), ("context", "i4"), ("potential", "f4"), ("next_in_level", "i4")]
-)
+_TOKEN = np.dtype([("cost", "f8"), ("state", "i4"), ("context", "i4"), ("next_in_level", "i4")])
 _FRAME, _FIRST, _TOKENS, _LINKS = range(4)  # the cursor: next frame, its first token, and what is in use
 _INITIAL_CAPACITY = 1 << 17  # a power of two
 _BEAM_MARGIN = 0.5  # widens the beam that a limit on tokens implies, so that the limit itself decides
@@ -50,7 +49,7 @@ class SearchOptions:
 
 
 class _Arrays(NamedTuple):
-    """pdfs: by input label, -1 for those that take no frame. levels: by state, see `_epsilon_levels`."""
+    """pdfs: by transition-id. levels: by state, see `_epsilon_levels`."""
 
     offsets: np.ndarray
     arcs: np.ndarray
@@ -61,7 +60,7 @@ class _Arrays(NamedTuple):
 class SearchGraph:
     """A graph made ready for search. One object serves any number of threads.
 
-    `fst` is HCLG, or HCL if there is a `lookahead`. Its input labels `disambig` count as no input.
+    `fst` is HCLG, or HCL if there is a `lookahead`; then its input labels `disambig` count as no input.
     """
 
     def __init__(
@@ -72,6 +71,7 @@ class SearchGraph:
         lookahead: LookaheadTables | None = None,
         disambig: Sequence[int] = (),
     ) -> None:
+        assert lookahead is not None or not disambig
         labels, highest = fst.arcs["ilabel"], transition_model.num_transition_ids
         if not fst.num_states or fst.start < 0:
             raise DataError(f"{name}: the graph is empty")
@@ -85,7 +85,7 @@ class SearchGraph:
                 f"{name}: has input label {max(unknown, default=None) or min(disambig)}, but the model has "
                 f"{highest} transition-ids; make the graph again from this model with chain-make-graph"
             )
-        pdfs = np.concatenate([[-1], transition_model.pdf[1:], [-1]], dtype=np.int32)
+        pdfs = transition_model.pdf.astype(np.int32)
         silent = np.flatnonzero((labels == 0) | (labels > highest))
         if lookahead is not None:  # such as the loops for #0, arcs with a word that G lacks are never taken
             words = arcs["olabel"][silent]
@@ -94,7 +94,15 @@ class SearchGraph:
         self.arrays = _Arrays(
             np.asarray(fst.offsets, np.int64), arcs, pdfs, _epsilon_levels(fst, silent, name)
         )
-        self.num_levels = int(self.arrays.levels.max()) + 1
+        self.num_levels = max(2, int(self.arrays.levels.max()) + 1)
+        self._local = threading.local()
+
+    def composition(self) -> Composition | None:
+        """This thread's own."""
+        if self.lookahead is not None and not hasattr(self._local, "composition"):
+            offsets, arcs, pdfs, _ = self.arrays
+            self._local.composition = new_composition(offsets, arcs, len(pdfs) - 1, self.lookahead)
+        return getattr(self._local, "composition", None)
 
     def begin(self, opts: SearchOptions) -> "Search":
         return Search(self, opts)
@@ -113,17 +121,22 @@ class Search:
         self._graph, self._lattice_beam = graph, float(opts.lattice_beam)
         self._beams = float(opts.beam), opts.max_active, min(opts.min_active, opts.max_active)
         self._tokens, self._links = np.empty(_INITIAL_CAPACITY, _TOKEN), np.empty(_INITIAL_CAPACITY, LINK)
-        self._tokens[0] = (0.0, graph.fst.start, -1, 0.0, -1)
+        self._tokens[0] = (0.0, graph.fst.start, START, -1)
         self._cursor = np.array([-1, 0, 1, 0])
         self._table = np.zeros(2 * _INITIAL_CAPACITY, np.int32)
-        self._heads = np.empty(1 + graph.num_levels, np.int32)
+        self._heads = np.empty(graph.num_levels, np.int32)
         self.advance(np.zeros((0, graph.num_pdfs), np.float32))
 
     def advance(self, scores: np.ndarray) -> None:
         """Take the next frames. scores: (frames, pdfs), log-likelihoods."""
         graph, cursor, stopped_at = self._graph, self._cursor, None
         assert scores.shape[1] == graph.num_pdfs
-        fixed = graph.arrays, graph.lookahead, np.require(scores, np.float32, ["C", "A", "W"]), *self._beams
+        fixed = (
+            graph.arrays,
+            graph.composition(),
+            np.require(scores, np.float32, ["C", "A", "W"]),
+            *self._beams,
+        )
         while not _advance(*fixed, self._tokens, self._links, self._table, self._heads, cursor):
             _prune(self._tokens, self._links, cursor, np.zeros(len(self._newest)), self._lattice_beam)
             if cursor[_FRAME] == stopped_at or 4 * max(cursor[_TOKENS], cursor[_LINKS]) > len(self._links):
@@ -142,35 +155,29 @@ class Search:
     @property
     def final_relative_cost(self) -> float:
         """How much more the best path that ends here costs than the best of all; inf if none can."""
-        costs = self._newest["cost"]
-        return float((costs + self._final_costs()).min() - costs.min()) if len(costs) else np.inf
+        costs, ends = self._newest["cost"], self._final_costs(self._newest)
+        return float((costs + ends).min() - costs.min()) if len(costs) else np.inf
 
     def finish(self) -> Lattice | None:
-        """End the search. None if every path has died."""
+        """The lattice so far, as if the utterance ended here. None if every path has died."""
         if not len(self._newest):
             return None
-        is_complete = bool(np.isfinite(ends := self._final_costs()).any())
+        is_complete = bool(np.isfinite(ends := self._final_costs(self._newest)).any())
         totals = self._newest["cost"] + (ends if is_complete else 0)
-        _prune(self._tokens, self._links, self._cursor, totals - totals.min(), self._lattice_beam)
-        final = np.full(self._cursor[_TOKENS], np.inf, np.float32)
-        final[self._cursor[_FIRST] :] = self._final_costs() if is_complete else 0
-        links = self._links[: self._cursor[_LINKS]]
-        if self._graph.lookahead is None:  # the made-up first link says nothing
-            links, final = links[1:], final[1:]
-            links["source"] -= 1
-            links["target"] -= 1
-        return Lattice.from_links(links, final, is_complete)
+        cursor = self._cursor.copy()
+        tokens, links = self._tokens[: cursor[_TOKENS]].copy(), self._links[: cursor[_LINKS]].copy()
+        _prune(tokens, links, cursor, totals - totals.min(), self._lattice_beam)
+        final = np.full(cursor[_TOKENS], np.inf, np.float32)
+        final[cursor[_FIRST] :] = self._final_costs(tokens[cursor[_FIRST] : len(final)]) if is_complete else 0
+        return Lattice.from_links(links[: cursor[_LINKS]], final, is_complete)
 
     @property
     def _newest(self) -> np.ndarray:
         return self._tokens[self._cursor[_FIRST] : self._cursor[_TOKENS]]
 
-    def _final_costs(self) -> np.ndarray:
-        tokens, lookahead = self._newest, self._graph.lookahead
-        costs = self._graph.fst.final[tokens["state"]]
-        if lookahead is None:
-            return costs
-        return costs + lookahead.grammar.final[tokens["context"]] - tokens["potential"]
+    def _final_costs(self, tokens: np.ndarray) -> np.ndarray:
+        lookahead, costs = self._graph.lookahead, self._graph.fst.final[tokens["state"]]
+        return costs if lookahead is None else final_costs(lookahead, tokens, costs)
 
 
 def _doubled(array: np.ndarray, used: int) -> np.ndarray:
@@ -180,10 +187,10 @@ def _doubled(array: np.ndarray, used: int) -> np.ndarray:
 
 
 def _epsilon_levels(fst: Fst, silent: np.ndarray, name: str) -> np.ndarray:
-    """By state, 1 + the length of the longest path of `silent` arcs to it; 0 if no such arc leaves it."""
+    """By state, 2 + the length of the longest path of `silent` arcs to it; 0 if no such arc leaves it."""
     sources, targets = np.searchsorted(fst.offsets, silent, side="right") - 1, fst.arcs["nextstate"][silent]
     levels = np.zeros(fst.num_states, np.int32)
-    level = 1
+    level = 2
     while len(sources):
         levels[sources] = level
         follows = np.isin(sources, targets)
@@ -196,7 +203,7 @@ def _epsilon_levels(fst: Fst, silent: np.ndarray, name: str) -> np.ndarray:
 @jit()
 def _advance(
     graph: _Arrays,
-    lookahead: LookaheadTables | None,
+    composition: Composition | None,
     scores: np.ndarray,
     beam: float,
     max_active: int,
@@ -207,20 +214,20 @@ def _advance(
     heads: np.ndarray,
     cursor: np.ndarray,
 ) -> bool:
-    """Search on from the cursor. False if a frame did not fit.
+    """Search on from the cursor; frame -1 only leaves the start. False if a frame did not fit.
 
     `heads` begin the lists of tokens to expand: at level 0 the last frame's survivors, best first so that it
-    sets a limit at once, and then the new tokens by level.
+    sets a limit at once, at level 1 the start, and then the new tokens by level.
     """
     while cursor[_FRAME] < len(scores) and cursor[_FIRST] < cursor[_TOKENS]:
         first, end = cursor[_FIRST], cursor[_TOKENS]
         best, cutoff, next_beam = _cutoff(tokens, first, end, beam, max_active, min_active)
-        heads[:], heads[0], last = -1, best, best
+        heads[:], heads[int(cursor[_FRAME] < 0)], last = -1, best, best
         for token in range(first, end):
             if tokens[token].cost <= cutoff and token != best:
                 tokens[last].next_in_level, last = token, token
         tokens[last].next_in_level = -1
-        if not _expand(graph, lookahead, scores, next_beam, tokens, links, table, heads, cursor):
+        if not _expand(graph, composition, scores, next_beam, tokens, links, table, heads, cursor):
             return False
     return True
 
@@ -228,7 +235,7 @@ def _advance(
 @jit(_nrt=False)  # counting references to the arrays would take most of the time
 def _expand(
     graph: _Arrays,
-    lookahead: LookaheadTables | None,
+    composition: Composition | None,
     scores: np.ndarray,
     beam: float,
     tokens: np.ndarray,
@@ -237,71 +244,45 @@ def _expand(
     heads: np.ndarray,
     cursor: np.ndarray,
 ) -> bool:
-    """Make one frame's tokens, and move the cursor on if they fit.
-
-    Frame -1 takes one made-up arc, from token 0 into the start state and the start of G.
-    """
+    """Make one frame's tokens, and move the cursor on if they fit."""
     offsets, arcs, pdfs, levels = graph
     frame, first, num_links = cursor[_FRAME], cursor[_TOKENS], cursor[_LINKS]
-    num_tokens, limit = first, np.inf
+    num_tokens, limit = first, beam if frame < 0 else np.inf
     for level in range(len(heads)):
-        source, is_start = heads[level], frame < 0 and level == 0
+        source = heads[level]
         while source >= 0:
             token = tokens[source]
-            state, so_far = token.state, token.cost
-            for arc in range(0 if is_start else offsets[state], 1 if is_start else offsets[state + 1]):
-                label, word, target, weight, acoustic = 0, 0, state, np.float32(0), np.float32(0)
-                if not is_start:
-                    pdf = pdfs[min(arcs[arc].ilabel, len(pdfs) - 1)]
-                    if (pdf < 0) == (level == 0):
-                        continue
-                    word, target, weight = arcs[arc].olabel, arcs[arc].nextstate, arcs[arc].weight
-                    if pdf >= 0:
-                        label, acoustic = arcs[arc].ilabel, -scores[frame, pdf]
-                    if not so_far + weight + acoustic < limit:  # G can only add to it
-                        continue
-
-                low, high = -1, 0  # the arcs of G to take; -1 stands for none
-                if lookahead is not None and word:
-                    low, high = matches(lookahead.grammar, token.context, word)
-                for match in range(low, high):
-                    entry, stop, grammar_cost = -1, 0, np.float32(0)  # likewise, of its closure
-                    if lookahead is not None and (match >= 0 or is_start):
-                        entered = lookahead.grammar.start
-                        if match >= 0:
-                            taken = lookahead.grammar.arcs[match]
-                            word, entered, grammar_cost = taken.olabel, taken.nextstate, taken.weight
-                        closures = lookahead.grammar.closures
-                        entry, stop = closures[entered], closures[entered + 1]
-                    for place in range(entry, stop):
-                        context, ahead, total = token.context, token.potential, weight
-                        if lookahead is not None:
-                            if place >= 0:
-                                context = lookahead.grammar.closure[place].state
-                                total += grammar_cost + lookahead.grammar.closure[place].cost
-                            if place >= 0 or lookahead.set_of[target] != lookahead.set_of[state]:
-                                ahead = potential(lookahead, target, context)
-                                total += ahead - token.potential
-                        cost = so_far + total + acoustic
-                        if not cost < limit:
-                            continue
-                        if max(num_tokens, num_links) == len(links):
-                            return False
-                        if level == 0:
-                            limit = min(limit, cost + beam)
-
-                        slot = _slot(tokens, table, first, target, context)
-                        if table[slot] < first:
-                            table[slot], new, num_tokens = num_tokens, tokens[num_tokens], num_tokens + 1
-                            new.cost, new.state, new.context, new.potential = cost, target, context, ahead
-                            if levels[target]:
-                                new.next_in_level, heads[levels[target]] = heads[levels[target]], table[slot]
-                        reached, link, num_links = table[slot], links[num_links], num_links + 1
-                        tokens[reached].cost = min(tokens[reached].cost, cost)
-                        link.source, link.target, link.transition_id = source, reached, label
-                        link.word, link.graph, link.acoustic = word, total, acoustic
+            if composition is None:
+                begin, end = offsets[token.state], offsets[token.state + 1]
+            else:
+                arcs, (begin, end) = composition.arcs, arcs_of(composition, token.state, token.context)
+            if max(num_tokens, num_links) + end - begin > len(links):
+                return False
+            for index in range(begin, end):
+                arc = arcs[index]
+                if (arc.ilabel == 0) == (level == 0):
+                    continue
+                acoustic = -scores[frame, pdfs[arc.ilabel]] if arc.ilabel else np.float32(0)
+                cost = token.cost + arc.weight + acoustic
+                if not cost < limit:
+                    continue
+                if level == 0:
+                    limit = min(limit, cost + beam)
+                state, context = arc.nextstate, START if composition is None else composition.contexts[index]
+                slot = _slot(tokens, table, first, state, context)
+                if table[slot] < first:
+                    new = tokens[num_tokens]
+                    new.cost, new.state, new.context = cost, state, context
+                    if levels[state]:
+                        new.next_in_level, heads[levels[state]] = heads[levels[state]], num_tokens
+                    table[slot], num_tokens = num_tokens, num_tokens + 1
+                target, link, num_links = table[slot], links[num_links], num_links + 1
+                tokens[target].cost = min(tokens[target].cost, cost)
+                link.source, link.target, link.transition_id = source, target, arc.ilabel
+                link.word, link.graph, link.acoustic = arc.olabel, arc.weight, acoustic
             source = token.next_in_level
-    cursor[_FRAME], cursor[_FIRST], cursor[_TOKENS], cursor[_LINKS] = frame + 1, first, num_tokens, num_links
+    cursor[_FRAME], cursor[_TOKENS], cursor[_LINKS] = frame + 1, num_tokens, num_links
+    cursor[_FIRST] = 0 if frame < 0 else first
     return True
 
 

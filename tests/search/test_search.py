@@ -14,7 +14,7 @@ from chain.hmm.flat_tree import monophone_tree
 from chain.hmm.transition_model import TransitionModel
 from chain.io.fst import Fst, offsets_of
 from chain.lang.topology import chain_topology
-from chain.search import search
+from chain.search import composition, search
 from chain.search.grammar import prepare_grammar
 from chain.search.lookahead import prepare_lookahead
 from chain.search.search import SearchGraph, SearchOptions
@@ -167,6 +167,7 @@ def test_chunks_give_the_whole_and_the_best_path_so_far(seed, cuts):
     with mock.patch.object(search, "_INITIAL_CAPACITY", 16):
         stream = graph.begin(opts)
     for start, end in itertools.pairwise([0, *cuts, 60]):
+        stream.finish()  # a partial result disturbs nothing
         stream.advance(scores[start:end])
         best = ends_anywhere.search(scores[:end], opts).best_path(Weights())
         assert path_cost(stream.best_path()) == pytest.approx(path_cost(best), abs=1e-4)
@@ -220,10 +221,18 @@ def test_lookahead_gives_the_paths_of_the_composition(seed, num_frames):
             expected[words] = min(cost, expected.get(words, np.inf))
     hcl.arcs["ilabel"][hcl.arcs["ilabel"] == 0] = 99
     lookahead = prepare_lookahead(prepare_grammar(grammar, "G", "ilabel"), *reach(hcl))
-    with mock.patch.object(search, "_INITIAL_CAPACITY", 4):
+    small_buffer = mock.patch.multiple(composition, _CAPACITY=100, _DIRECTORY_SIZE=4)
+    with mock.patch.object(search, "_INITIAL_CAPACITY", 4), small_buffer:
         lattice = SearchGraph(hcl, MODEL, "HCL", lookahead, [99]).search(scores, NO_PRUNING)
     assert (lattice is not None and lattice.is_complete) == bool(expected)
     if expected:
         paths = lattice_paths(determinize(lattice, math.inf)[0])
         found = {words: graph + acoustic for words, graph, acoustic, _ in paths}
         assert found == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_a_state_that_outgrows_the_buffer_is_refused():
+    hcl = Fst.from_arcs([0] * 3, [0] * 3, 1, [1, 2, 3], 0, [0])
+    lookahead = prepare_lookahead(prepare_grammar(hcl, "G", "olabel"), *reach(hcl))
+    with mock.patch.object(composition, "_CAPACITY", 2), pytest.raises(DataError, match="millions of arcs"):
+        SearchGraph(hcl, MODEL, "HCL", lookahead).search(np.zeros((1, MODEL.num_pdfs)), NO_PRUNING)
