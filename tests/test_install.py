@@ -16,7 +16,6 @@ PACKAGES = ("chain", "cudamatrix")
 
 # Distributions that are not named as their module. CuPy brings cuda-pathfinder with it.
 MODULES = {"cupy_cuda12x": ["cupy", "cuda"], "cupy_cuda13x": ["cupy", "cuda"]}
-RUN_AS_A_PROGRAM = {"kaldilm"}
 
 
 @pytest.fixture(scope="module")
@@ -74,4 +73,4 @@ def test_the_dependencies_are_what_the_packages_import(source, wheel):
         if not re.search('extra == "(test|lint)"', line):
             name = re.match(r"[\w-]+", line)[0].replace("-", "_")
             (optional if "extra ==" in line else required).update(MODULES.get(name, [name]))
-    assert imported - optional == required - RUN_AS_A_PROGRAM
+    assert imported - optional == required
