@@ -16,6 +16,7 @@ _HOMES = {
     "Recognizer": "chain.decode.recognizer",
     "Supervision": "chain.supervision.supervision",
     "SupervisionCompiler": "chain.supervision.compiler",
+    "build": "chain.builder.build",
     "compute_chain_objf_and_deriv": "chain.objective.eager",
     "read_chain_examples": "chain.egs.example",
     "train": "chain.pipeline.pipeline",

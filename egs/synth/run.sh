@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Synthesises connected words in several voices, trains a chain model and decodes voices that it has not heard.
+# Synthesises connected words in several voices, builds a model for Vosk and tests it on other voices.
 #
 # Usage: run.sh [options] [-- CHAIN_TRAIN_OPTIONS]
-#   --out DIR      where data/ and exp/ go (default: work/ beside this script)
-#   --stage N      start at: 0 synthesis, 1 lang folder, 2 training, 3 graph, 4 decoding
+#   --out DIR      where the recordings and build/ go (default: work/ beside this script)
+#   --stage N      start at: 0 synthesis, 1 chain-build, which goes on where it was
 #   --use-gpu X    yes, no, optional (the default) or wait
 #   --srand N      seed of training; the corpus is always the same
 
@@ -19,27 +19,15 @@ srand=0
 parse_options "$@"
 . "$here/path.sh"
 
-data=$out/data
-exp=$out/exp/chain
-
 if begin_stage 0 "synthesising speech"; then
-  python3 "$here/local/make_corpus.py" "$here/conf/lexicon.txt" "$data"
+  python3 "$here/local/make_corpus.py" "$here/conf/lexicon.txt" "$out/wav"
 fi
 
-if begin_stage 1 "making the lang folder"; then
-  chain-prepare-lang "$here/conf/lexicon.txt" "$data/lang"
-fi
-
-if begin_stage 2 "training"; then
-  chain-train --config="$here/conf/train.conf" --use-gpu="$use_gpu" --srand="$srand" \
-    ${train_opts[@]+"${train_opts[@]}"} "$data/train" "$data/lang" "$exp"
-fi
-
-if begin_stage 3 "making the decoding graph"; then
-  chain-make-graph "$data/lang" "$data/lm.arpa" "$exp" "$exp/graph"
-fi
-
-if begin_stage 4 "decoding unseen voices"; then
-  chain-decode --use-gpu="$use_gpu" --write-lattices=false "$exp" "$exp/graph" "$data/test" "$exp/decode_test"
+if begin_stage 1 "building the model"; then
+  chain-build --config="$here/conf/build.conf" --lexicon="$here/conf/lexicon.txt" --use-gpu="$use_gpu" \
+    --srand="$srand" ${train_opts[@]+"${train_opts[@]}"} "$out/wav" "$out/build"
+  for name in data exp; do  # where the other recipes have them
+    [[ -e $out/$name ]] || ln -s "build/$name" "$out/$name"
+  done
 fi
 echo "$0: done in $SECONDS s" >&2

@@ -112,7 +112,7 @@ def test_synthesised_vowels_peak_at_their_formants(monkeypatch, tmp_path):
 
     for phone, first_formant in [("IY", 280), ("AA", 730)]:
         write_set(tmp_path / phone, 1, 1, {"word": [[phone]]}, np.random.default_rng(0))
-        (path,) = read_keyed(tmp_path / phone / "wav.scp").values()
+        (path,) = (tmp_path / phone).glob("*/*.wav")
         samples, rate = soundfile.read(path)
         peak = np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
         assert peak == pytest.approx(first_formant, rel=0.3)  # a voice scales it, and harmonics sample it

@@ -45,6 +45,7 @@ AUDIO_SUFFIXES = (
         ".3gp",
     ),
 )
+BUILD_RECORD = ".build.json"
 MAX_FILES, MAX_TEXT_BYTES = 20_000_000, 1 << 31
 
 _SPLITS = {
@@ -104,7 +105,7 @@ def plain(name: str) -> str:
 
 
 class Files:
-    """The files under a folder, but for hidden ones and for the output of an earlier import."""
+    """The files under a folder, but for hidden ones and for the output of an import or a build."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -114,7 +115,7 @@ class Files:
         paths: list[Path] = []
         seen = set()
         for folder, folders, names in os.walk(self.root, followlinks=True):
-            is_output = ".written-import" in names and Path(folder) != self.root
+            is_output = {".written-import", BUILD_RECORD}.intersection(names) and Path(folder) != self.root
             if is_output or (real := os.path.realpath(folder)) in seen:
                 folders.clear()
                 continue

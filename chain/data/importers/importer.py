@@ -32,12 +32,12 @@ logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "dev", "test")
 
-_FILES = [
+DATA_FILES = [
     f"{split}/{name}" for split in SPLITS for name in ("wav.scp", "text", "utt2spk", "spk2utt", "segments")
 ]
 _MARKUP = re.compile(r"</?(b|i|u|em|strong|p|br|span|font)( [^<>]*|/)?>|\x1b\[[0-9;]*m")  # HTML, colours
 _FILES_PER_WORKER = 1000
-_SECONDS_PER_WORD = 0.4  # for a command's audio, which is not run here
+SECONDS_PER_WORD = 0.4  # for a command's audio, which is not run here
 _MAX_SPEAKER_CHARACTERS = 40
 
 FAULTY = Kind("entries that cannot be read", "correct them")
@@ -79,7 +79,7 @@ def import_corpus(
     normalizer = Normalizer(opts.text.language, vocabulary)
     if source.exists() and out_dir.exists() and out_dir.samefile(source):
         raise DataError(f"{out_dir}: is the source, which is never changed; name a new folder")
-    with output_folder(out_dir, "import", [], [*_FILES, "skipped.txt"]) as folder:
+    with output_folder(out_dir, "import", [], [*DATA_FILES, "skipped.txt"]) as folder:
         layout, entries = read_source(source, opts.audio_dir)
         logger.info("%s: found %s, with %d entries", source, layout, len(entries))
         problems: list[Problem] = []
@@ -200,7 +200,7 @@ def _utterances(entries: list[Entry], lengths: dict[str, float | str]) -> tuple[
                 ids[audio] = recordings.new(key if is_whole else stem)
             place = ids[audio], entry.start, entry.end, entry.channel
             splits[name].append(Utterance(key, speaker or key, words, audio, None, *place))
-            length = entry.end or float(lengths.get(audio, entry.start + _SECONDS_PER_WORD * len(words)))
+            length = entry.end or float(lengths.get(audio, entry.start + SECONDS_PER_WORD * len(words)))
             seconds[key] = length - entry.start
     return splits, seconds
 
@@ -230,7 +230,10 @@ def _below_common_folder(names: list[str]) -> dict[str, tuple[str, ...]]:
 
 
 def _stems(names: list[str]) -> dict[str, str]:
-    return {name: "-".join(map(_slug, parts)) for name, parts in _below_common_folder(names).items()}
+    """With their folders only if some files have the same name."""
+    paths = _below_common_folder(names)
+    first = -1 if len({parts[-1] for parts in paths.values()}) == len(paths) else 0
+    return {name: "-".join(map(_slug, parts[first:])) for name, parts in paths.items()}
 
 
 def _speaker_folders(names: list[str]) -> dict[str, str]:

@@ -14,6 +14,7 @@ Splits = dict[str, list[Utterance]]
 SHARE, MAX_SECONDS = 0.05, 2 * 3600  # of each held-out set
 
 _MOST_FOR_ONE, _MOST_FOR_BOTH = 0.35, 0.42  # shares that whole speakers may take, where all of them are large
+_FEW_SECONDS = 240  # a few utterances that are longer than this in all are better cut first
 _LEAST_LEFT, _MOST_LOST = 0.25, 0.1  # of a held-out set and of training, when shared sentences are dropped
 
 # What is kept whole, in the order of preference.
@@ -57,7 +58,7 @@ class _Splitter:
         shares = [self._size(part) / self._total for part in chosen.values()]
         if not chosen[wanted[0]]:
             return {}
-        if groups and (sum(shares) <= _MOST_FOR_BOTH or unit == "utterance"):
+        if groups and (sum(shares) <= _MOST_FOR_BOTH or (unit == "utterance" and self._total < _FEW_SECONDS)):
             return chosen
         if unit != "speaker" or shares[0] > _MOST_FOR_ONE or len(wanted) < 2:
             return {}

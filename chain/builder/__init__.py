@@ -1,0 +1,1 @@
+"""`chain-build`: all the steps from recordings to a model for Vosk."""
