@@ -19,7 +19,7 @@ from chain.decode.transcripts import Word
 from chain.lang.lang import Lang
 from chain.text.scoring import aligned_places
 
-_MARGIN, _MARGIN_PER_WORD = 10.0, 2.0  # log-likelihood by which the transcript may fit worse
+_MARGIN, _MARGIN_PER_WORD = 3.0, 3.0  # log-likelihood by which the transcript may fit worse
 _LONGEST_DISPUTE, _LONGEST_SEGMENT, _SHORTEST_SEGMENT = 30.0, 15.0, 1.0  # seconds
 _LONGEST_PAUSE, _PADDING = 2.0, 0.25
 _BLOCK_FRAMES, _STEP_FRAMES = 800, 16
