@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = ("chain", "cudamatrix")
 
 # Distributions that are not named as their module. CuPy brings cuda-pathfinder with it.
-MODULES = {"cupy_cuda12x": ["cupy", "cuda"], "cupy_cuda13x": ["cupy", "cuda"]}
+MODULES = {"webvtt_py": ["webvtt"], "cupy_cuda12x": ["cupy", "cuda"], "cupy_cuda13x": ["cupy", "cuda"]}
 
 
 @pytest.fixture(scope="module")
