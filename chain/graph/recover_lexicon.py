@@ -167,11 +167,16 @@ def _with_probabilities(
 ) -> tuple[np.ndarray, list[list[int]], list[tuple], Silence]:
     """As `_follow`, with each path's figures for an `Entry`. Rows are for silence, and then for none."""
     onward, hubs = _ways_to_a_word(graph, is_hub, pause)
-    if not np.isfinite(onward[1, graph.start]):
+    labels, targets = graph.arcs["ilabel"], graph.arcs["nextstate"]
+    ends = targets[
+        (places.ends[labels] | (labels == 0) & (graph.arcs["olabel"] > 0)) & (targets != graph.sources)
+    ]
+    ends = ends[np.isfinite(onward[1, ends])]
+    if not ends.size or not np.isfinite(onward[1, graph.start]):
         raise DataError(_UNREADABLE)
-    has_silence = np.isfinite(onward[0, graph.start])
-    first_hubs = hubs[:, graph.start]
-    paths, spellings, _ = _follow(graph, first_hubs[[0 if has_silence else 1]], places)
+    # Not from the start, since some versions of Kaldi swap the two kinds of state there.
+    has_silence, loops = np.isfinite(onward[0, graph.start]), hubs[:, ends[0]]
+    paths, spellings, _ = _follow(graph, loops[[0 if has_silence else 1]], places)
     costs = paths["cost"] + onward[1, paths["state"]]
     if not paths.size or not np.isfinite(costs).all():
         raise DataError(_UNREADABLE)
@@ -179,9 +184,8 @@ def _with_probabilities(
         probabilities = np.exp(_least_by_word(costs, paths["word"]) - costs).round(6).clip(1e-6)
         return paths, spellings, [(value,) for value in probabilities.tolist()], silence
 
-    after_word = hubs[1, paths["state"][:1]]
-    others = _follow(graph, after_word, places)[0]
-    finals = graph.final[[first_hubs[0], after_word[0], first_hubs[1]]].astype(float)
+    others = _follow(graph, loops[1:], places)[0]
+    finals = graph.final[[*loops, graph.start if is_hub[graph.start] else loops[1]]].astype(float)
     before = np.stack([costs, np.resize(others["cost"] + onward[1, others["state"]], len(costs))])
     if not np.array_equal(others["hash"], paths["hash"]) or not (
         np.isfinite(finals).all() and np.isfinite(before + onward[0, paths["state"]]).all()
@@ -195,7 +199,7 @@ def _with_probabilities(
     overall = float(np.median(chances))
     costs = -np.logaddexp(np.log(overall) - before[0], np.log1p(-overall) - before[1])
     costs -= _least_by_word(costs, paths["word"])
-    first = onward[:, graph.start] + [constant, finals[2] - finals[1]]  # the start may be a state apart
+    first = onward[:, graph.start] + [constant, finals[2] - finals[1]]  # words may leave the start itself
     total = np.logaddexp(*-first)
     last = finals[:2] - [constant, 0] - total
     sentence = Pauses(float(np.exp(-first[0] - total)), *np.exp(-last).tolist())

@@ -182,9 +182,12 @@ class Lang:
         """The state where words start after silence, if they have one apart from that after a word."""
         fst = self._lexicon
         arcs = _arcs_from(fst, fst.start)
-        states = arcs["nextstate"][arcs["ilabel"] == self.optional_silence].tolist()
-        loops = [state for state in arcs["nextstate"] if _arcs_from(fst, state)["olabel"].any()]
-        return states[0] if states and len(set(loops)) == 2 and not arcs["olabel"].any() else None
+        loops = {state for state in arcs["nextstate"].tolist() if _arcs_from(fst, state)["olabel"].any()}
+        if len(loops) != 2 or arcs["olabel"].any():
+            return None
+        arcs = fst.arcs[fst.offsets[fst.start + 1] :]  # some versions of Kaldi swap the start's two arcs
+        targets = arcs["nextstate"][arcs["ilabel"] == self.optional_silence]
+        return next(iter(targets[np.isin(targets, list(loops))].tolist()), None)
 
     @cached_property
     def _word_arcs(self) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from chain.fst import fst_ops
 from chain.graph.hclg import GraphOptions, make_graph
 from chain.graph.hmm_fst import erase_disambig
 from chain.graph.lookahead import ngram_tables
-from chain.io.fst import Fst, read_fst
+from chain.io.fst import Fst, read_fst, write_fst
 from chain.io.fst_lookahead import add_word_cost, read_lookahead, read_symbols, write_grammar
 from chain.io.text import SymbolTable
 from chain.lang.lang import Lang
@@ -228,3 +228,20 @@ def test_a_recovered_lexicon_can_be_edited_for_the_same_model(tmp_path):
     )
     Sources.open(tmp_path / "model").experiment.check_phones(edited)
     assert edited.entries() == Lang.read(own).entries()
+
+
+def test_a_lexicon_whose_first_arcs_are_swapped(tmp_path):
+    """As some versions of Kaldi write it: initial silence leads to the state that should follow a word."""
+    lang, tree, model = make_model(tmp_path, WITH_PAUSES)
+    expected = recover_lang(tmp_path / "model", tmp_path / "expected").directory
+    for name in ("L.fst", "L_disambig.fst"):
+        fst = read_fst(lang.directory / name)
+        fst.arcs["ilabel"][:2] = fst.arcs["ilabel"][[1, 0]]
+        write_fst(lang.directory / name, fst)
+    swapped = Lang.read(lang.directory)
+    assert swapped.silence_probability == 0.2
+    make_graph(
+        swapped, tmp_path / "lm.arpa", tree, model, tmp_path / "model/graph", GraphOptions(lookahead=True)
+    )
+    recover_lang(tmp_path / "model", tmp_path / "own")
+    assert (tmp_path / "own/lexicon.txt").read_text() == (expected / "lexicon.txt").read_text()
