@@ -5,7 +5,7 @@ import logging
 import shutil
 import tempfile
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,8 +65,7 @@ def add_words(model_dir: Path, words_path: Path, out_dir: Path, opts: AddWordsOp
     if (top / "rnnlm").is_dir():
         raise DataError(f"{top / 'rnnlm'}: cannot learn words; give a copy of the model without this folder")
     graph_place = sources.folder.relative_to(top)
-    kept = [path.relative_to(top) for path in top.glob("**/*") if path.is_file()]
-    kept = [path for path in kept if not any(part.startswith(".") for part in path.parts)]
+    kept = [path.relative_to(top) for path in _files(top)]
     graphs = [str(graph_place / name) for name in ("HCLG.fst", "HCLr.fst", "Gr.fst", "words.txt")]
     with output_folder(out_dir, "adapted", [], [*graphs, "rescore/G.carpa"]) as folder:
         normalizer = Normalizer(opts.spelling.language, sources.words)
@@ -89,14 +88,14 @@ def add_words(model_dir: Path, words_path: Path, out_dir: Path, opts: AddWordsOp
             lang = write_lang(Path(scratch), dictionary, True, sources.phones, sources.folder)
             grammar = compile_grammar(for_lexicon(adapt(model), lang.words, lang.oov), lang.words)
             grammar, words = _write_graph(folder / graph_place, sources, lang, grammar)
-        if (top / "rescore/G.carpa").exists():
+        if (top / "rescore/G.fst").exists():
             (folder / "rescore").mkdir()
             write_fst(folder / "rescore/G.fst", grammar)
+        if (top / "rescore/G.carpa").exists():
+            (folder / "rescore").mkdir(exist_ok=True)
             model = adapt(read_const_arpa(top / "rescore/G.carpa", sources.words))
             write_const_arpa(folder / "rescore/G.carpa", model, words, words[dictionary.oov])
-        if (
-            not sources.experiment.has_tree_file
-        ):  # the new graph has guesses, which a tree read from it would trust
+        if not sources.experiment.has_tree_file:
             place = folder / ("am/tree" if (top / "am").is_dir() else "tree")
             place.parent.mkdir(exist_ok=True)
             write_object(place, sources.experiment.tree.write)
@@ -109,6 +108,16 @@ def add_words(model_dir: Path, words_path: Path, out_dir: Path, opts: AddWordsOp
         "Wrote %s, with %d more pronunciations, of which %d are guessed", out_dir, num_new, len(guessed)
     )
     return guessed
+
+
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """All but hidden ones, also behind links, as long as those do not lead in a circle."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any(place.is_relative_to(path.resolve()) for place in above):
+            yield from _files(path, above)
 
 
 def _read_words(path: Path, normalizer: Normalizer, sources: Sources) -> dict[str, set[tuple[str, ...]]]:
@@ -227,7 +236,7 @@ def _write_graph(folder: Path, sources: Sources, lang: Lang, grammar: Fst) -> tu
     """A graph of the source's kind, and its tables. Returns the grammar and the words, as it numbers them."""
     experiment, learnt = sources.experiment, sources.experiment.directory / PRONUNCIATIONS
     lexicon = decoding_lexicon(lang, learnt if sources.is_static and learnt.exists() else None)
-    (folder / "phones").mkdir(parents=True)
+    folder.mkdir(exist_ok=True)
     write = write_static_graph if sources.is_static else write_lookahead_graph
     grammar = with_word_cost(grammar, sources.penalty)
     _, grammar, words = write(folder, lang, grammar, experiment.tree, experiment.transition_model, lexicon)
@@ -238,5 +247,6 @@ def _write_graph(folder: Path, sources: Sources, lang: Lang, grammar: Fst) -> tu
         write_fst(folder / "G.fst", grammar)
     for name in ("align_lexicon.txt", "disambig.txt", "disambig.int"):
         if (sources.folder / "phones" / name).exists():
+            (folder / "phones").mkdir(exist_ok=True)
             shutil.copyfile(lang.directory / "phones" / name, folder / "phones" / name)
     return grammar, words

@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 
 from chain.decode.add_words import AddWordsOptions, add_words
 from chain.decode.recover import Sources
 from chain.errors import ChainError
+from chain.io.fst import Fst
 from chain.io.fst_lookahead import add_word_cost
 from chain.io.text import SymbolTable
 from chain.lm.const_arpa import read_const_arpa, write_const_arpa
@@ -48,6 +50,10 @@ def test_words_are_added_and_all_else_is_kept(tmp_path, run, lookahead):
     source, out = tmp_path / "model", tmp_path / "out"
     (source / "tree").unlink()
     (source / "README").write_text("the licence\n")
+    (tmp_path / "extractor").mkdir()
+    (tmp_path / "extractor/final.ie").write_text("behind a link\n")
+    (source / "ivector").symlink_to(tmp_path / "extractor")
+    (source / "up").symlink_to(tmp_path)
     before = contents(source)
     (tmp_path / "new.txt").write_bytes("\ufeffTan\r\n\r\nC++\tK UW\r\nto(2) T AE\r\n".encode())
     guesses = run(
@@ -59,6 +65,7 @@ def test_words_are_added_and_all_else_is_kept(tmp_path, run, lookahead):
     assert model.trie.cost[1 + model.index["tan"]] == pytest.approx(-math.log(0.01))
     assert cost(model, "a cat") == pytest.approx(cost(language_model(source), "a cat"))
     after = contents(out)
+    assert after["ivector/final.ie"] == b"behind a link\n" and not (out / "up").exists()
     assert contents(source) == before and all(after[name] == before[name] for name in ("README", "final.mdl"))
     assert ("graph/HCLG.fst" in after, "graph/HCLr.fst" in after) == (not lookahead, lookahead)
 
@@ -108,3 +115,19 @@ def test_the_source_is_never_the_output(tmp_path):
     for out in (tmp_path / "model", tmp_path / "model/new", tmp_path):
         with pytest.raises(ChainError, match="name a folder beside it"):
             add_words(tmp_path / "model", tmp_path / "lexicon.txt", out, AddWordsOptions())
+
+
+def test_a_short_word_is_made_likelier_than_a_long_one(tmp_path):
+    rare = [f"x{number}" for number in range(50)]
+    make_model(tmp_path, LEXICON + "".join(f"{word} K AE T AE N\n" for word in rare), grammar=unigrams)
+    (tmp_path / "new.txt").write_text("ah AE\nattack AE T AE K T\n")
+    add_words(tmp_path / "model", tmp_path / "new.txt", tmp_path / "out", AddWordsOptions())
+    model = language_model(tmp_path / "out")
+    assert np.exp(-model.trie.cost[1 + model.ids(["ah", "attack"])]) == pytest.approx([1e-3, 1e-4], rel=1e-4)
+
+
+def unigrams(words):
+    """Nearly all of the probability is that of `a` and the end."""
+    labels = [id for word, id in words.items() if word[0] in "ax"]
+    costs = [math.log(2 if label == words["a"] else 1e6) for label in labels]
+    return Fst.from_arcs([0] * len(labels), 0, labels, labels, costs, [math.log(2)])

@@ -245,3 +245,15 @@ def test_a_lexicon_whose_first_arcs_are_swapped(tmp_path):
     )
     recover_lang(tmp_path / "model", tmp_path / "own")
     assert (tmp_path / "own/lexicon.txt").read_text() == (expected / "lexicon.txt").read_text()
+
+
+def test_a_graph_of_the_other_kind_replaces_only_our_own_files(tmp_path):
+    lang, tree, model = make_model(tmp_path, lookahead=False)
+    folder = tmp_path / "model/graph"
+    (folder / "phones/mine.txt").write_text("by hand\n")
+    make_graph(lang, tmp_path / "lm.arpa", tree, model, folder, GraphOptions(lookahead=True))
+    assert not (folder / "HCLG.fst").exists() and (folder / "phones/mine.txt").exists()
+    (folder / "words.txt").write_text("by hand\n")
+    with pytest.raises(ChainError, match=r"words\.txt: would be lost"):
+        make_graph(lang, tmp_path / "lm.arpa", tree, model, folder, GraphOptions())
+    assert (folder / "words.txt").read_text() == "by hand\n"
