@@ -46,7 +46,7 @@ def command_lines(code):
 def run_line(name, *words):
     assert name in COMMANDS, f"{name} is not ours; mark its block as not run"
     assert not {"|", ">", "<", "&&", "&"} & set(words), "give one command a line"
-    if name == "chain-train" and "--help" not in words:
+    if name in ("chain-train", "chain-build") and "--help" not in words:
         has_network = any(word.startswith(("--init", "--xconfig")) for word in words)
         pairs = zip(tiny.OPTIONS, tiny.flags(), strict=True)
         words += tuple(flag for key, flag in pairs if not (has_network and key in NETWORK_SIZES))

@@ -115,7 +115,7 @@ class TrainOptions:
         None, "Peak of the dropout schedule, at mid-training" + _AUTO, minimum=0, maximum=0.5
     )
 
-    augment: AugmentOptions = group(AugmentOptions(noisy_copies=2))
+    augment: AugmentOptions = group(AugmentOptions(noisy_copies=1))
     objective: ChainTrainingOptions = group(
         ChainTrainingOptions(leaky_hmm_coefficient=0.1, xent_regularize=0.1)
     )

@@ -26,7 +26,7 @@ _TABLE: Table = {
     "bottleneck_dim": (32, 64, 96, 128, 160),
     "layers": (6, 8, 12, 13, 16),
     "leaves": (100, 200, 2000, 4000, 7000),
-    "epochs": (20, 36, 40, 15, 12),
+    "epochs": (20, 36, 48, 15, 12),
     "minibatch_size": (16, 32, 128, 128, 128),
     "initial_learning_rate": (0.003, 0.003, 0.002, 0.0005, 0.00025),
     "parameter_l2": (0.03, 0.015, 0.009, 0.002, 0.0009),
@@ -38,6 +38,7 @@ _FLAT_START_EPOCHS = 4.0
 _FINE_TUNING_SHARE = 0.25  # of the epochs and of the learning rate
 _DECAY = 10
 _DROPOUT = 0.3
+_LEAST_HOURS_FOR_CONVOLUTION = 0.3
 _SMALL_CORPUS = 2  # hours
 
 # The phone LM is not smoothed, so a 4-gram of minutes of speech allows little but their transcripts. A model
@@ -82,7 +83,7 @@ def choose_recipe(
     """has_bands: whether the features are MFCCs of known settings, which convolution and SpecAugment need."""
     values = sizes_and_rates(hours, opts, _TABLE)
     is_default_network = has_bands and not (opts.init or opts.xconfig)
-    suits = is_default_network and hours >= _SMALL_CORPUS
+    suits = is_default_network and hours >= _LEAST_HOURS_FOR_CONVOLUTION
     if opts.convolution is None and suits and not on_gpu:
         logger.info("On a CPU the network has no convolution; --convolution=true is slower and more accurate")
     convolution = suits and on_gpu if opts.convolution is None else opts.convolution

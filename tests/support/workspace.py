@@ -21,7 +21,7 @@ from support.examples import write_examples
 
 COMMANDS = sorted(path.name for path in (Path(__file__).parents[2] / "bin").iterdir())
 
-_COPIES = {"exp/chain": "model exp/prepared", "data/train": "data/new", "data/test": "data/dev"}
+_COPIES = {"exp/chain": "model exp/prepared", "data/train": "data/new recordings", "data/test": "data/dev"}
 _EXAMPLE_STEPS = """
 chain-get-supervision --frame-subsampling-factor=3 tree 0.trans_mdl ark:durations.txt ark:supervision.ark
 nnet3-chain-get-egs --left-context=9 --right-context=9 --num-frames=30 --frame-subsampling-factor=3 \
