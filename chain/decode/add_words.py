@@ -23,7 +23,6 @@ from chain.lang.dictionary import Dictionary
 from chain.lang.lang import Lang
 from chain.lang.lexicon import MAX_PHONES_PER_WORD, VARIANT, Entry, many_objects
 from chain.lang.prepare_lang import write_lang
-from chain.lang.probabilities import PRONUNCIATIONS
 from chain.lm import mix
 from chain.lm.const_arpa import read_const_arpa, write_const_arpa
 from chain.lm.estimate import estimate
@@ -234,8 +233,7 @@ def _probabilities(words: list[str], model: NgramModel, lexicon: dict[str, int])
 
 def _write_graph(folder: Path, sources: Sources, lang: Lang, grammar: Fst) -> tuple[Fst, SymbolTable]:
     """A graph of the source's kind, and its tables. Returns the grammar and the words, as it numbers them."""
-    experiment, learnt = sources.experiment, sources.experiment.directory / PRONUNCIATIONS
-    lexicon = decoding_lexicon(lang, learnt if sources.is_static and learnt.exists() else None)
+    experiment, lexicon = sources.experiment, decoding_lexicon(lang)
     folder.mkdir(exist_ok=True)
     write = write_static_graph if sources.is_static else write_lookahead_graph
     grammar = with_word_cost(grammar, sources.penalty)

@@ -23,6 +23,7 @@ from chain.lang.dictionary import POSITION, Dictionary, make_dictionary
 from chain.lang.lang import BOUNDARIES, Lang, read_word_boundary
 from chain.lang.lexicon import Entry, many_objects
 from chain.lang.prepare_lang import ORIGIN, lang_folder, phone_names, reported, write_lang
+from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
 from chain.search.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -102,6 +103,8 @@ class Sources:
             entries, silence = recover_lexicon(graph, *parts, words, has_grammar=self.is_static)
         except DataError as error:
             raise DataError(f"{path}: {error}") from None
+        if self.is_static and (self.folder / PRONUNCIATIONS).exists():
+            entries, silence = with_probabilities(entries, silence, self.folder / PRONUNCIATIONS)
         roots = {name: POSITION.sub("", name) for name in self.phones}
         entries = sorted(Entry(e.word, tuple(map(roots.__getitem__, e.phones)), *e[2:]) for e in entries)
         return dataclasses.replace(

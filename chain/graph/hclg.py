@@ -77,17 +77,22 @@ def make_graph(
     `experiment` is the model's folder, which may have learnt pronunciation and silence probabilities.
     """
     learnt = experiment / PRONUNCIATIONS if experiment and opts.pron_probs else None
+    learnt = learnt if learnt and learnt.exists() else None
     is_lang = directory.resolve() == lang.directory.resolve()
     if is_lang and opts.lookahead:
         raise DataError(f"{directory}: a look-ahead graph numbers its words anew; name a folder of its own")
-    beside = [] if is_lang else ["words.txt", "phones.txt", "G.fst", *(f"phones/{name}" for name in _COPIED)]
+    beside = (
+        []
+        if is_lang
+        else ["words.txt", "phones.txt", "G.fst", PRONUNCIATIONS, *(f"phones/{name}" for name in _COPIED)]
+    )
     always = ["HCLr.fst" if opts.lookahead else "HCLG.fst", "num_pdfs"]
     with output_folder(directory, "graph", always, [*_GRAPH_FILES, *beside]) as folder:
         grammar = _read_grammar(grammar_path, lang)
         if opts.remove_oov and lang.oov is not None:
             grammar = fst_ops.keep_arcs(grammar, grammar.arcs["ilabel"] != lang.oov)
         _report_missing_words(grammar, lang)
-        lexicon = decoding_lexicon(lang, learnt if learnt and learnt.exists() else None)
+        lexicon = decoding_lexicon(lang, learnt)
         try:
             write = write_lookahead_graph if opts.lookahead else write_static_graph
             graph, grammar, words = write(folder, lang, grammar, tree, model, lexicon)
@@ -99,6 +104,8 @@ def make_graph(
             write_fst(folder / "G.fst", grammar)
             words.write(folder / "words.txt")
             lang.phones.write(folder / "phones.txt")
+            if learnt and lang.is_plain and not opts.lookahead:  # HCLG does not give them back
+                shutil.copyfile(learnt, folder / PRONUNCIATIONS)
             (folder / "phones").mkdir()
             for name in _COPIED:
                 has_old_ids = opts.lookahead and name == "align_lexicon.int"

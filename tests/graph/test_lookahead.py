@@ -19,6 +19,7 @@ from chain.io.fst_lookahead import add_word_cost, read_lookahead, read_symbols, 
 from chain.io.text import SymbolTable
 from chain.lang.lang import Lang
 from chain.lang.prepare_lang import LangOptions, prepare_lang
+from chain.lang.probabilities import learn_probabilities
 from chain.lm.ngram import NgramModel, Ngrams
 from support.decoding_graphs import LEXICON, arcs_from, assert_same_language, make_model
 
@@ -257,3 +258,16 @@ def test_a_graph_of_the_other_kind_replaces_only_our_own_files(tmp_path):
     with pytest.raises(ChainError, match=r"words\.txt: would be lost"):
         make_graph(lang, tmp_path / "lm.arpa", tree, model, folder, GraphOptions())
     assert (folder / "words.txt").read_text() == "by hand\n"
+
+
+def test_learnt_probabilities_come_back_from_a_static_graph(tmp_path):
+    lang, tree, model = make_model(tmp_path, lookahead=False)
+    word, folder = lang.words["a"], tmp_path / "model/graph"
+    said = (word, lang.pronunciations[word][0].phones)
+    learn_probabilities(lang, [[said, said, (0, (lang.optional_silence,)), said]], tmp_path)
+    make_graph(lang, tmp_path / "lm.arpa", tree, model, folder, GraphOptions(), tmp_path)
+    own = recover_lang(tmp_path / "model", tmp_path / "own")
+    assert own.has_pauses
+    make_graph(own, tmp_path / "lm.arpa", tree, model, tmp_path / "again", GraphOptions())
+    graphs = (read_fst(path / "HCLG.fst") for path in (folder, tmp_path / "again"))
+    assert_same_language(*graphs, tolerance_per_label=ROUNDING, paths=10)
