@@ -72,7 +72,7 @@ class Cutter:
             scores = self.decoder.model.outputs.between(item, first, first + _BLOCK_FRAMES)
             for step in range(0, len(scores), _STEP_FRAMES):
                 words += search.advance(scores[step : step + _STEP_FRAMES])
-        return words + search.finish()
+        return words + search.present()
 
     def _confirm(
         self, item: NetworkInput, left: list[Word], written: Sequence[str], said: list[str], right: list[Word]

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chain.decode.graph_dir import LOOKAHEAD_FILES, PENALTY_FILE, GraphDir
+from chain.decode.graph_dir import LOOKAHEAD_FILES, PENALTY_FILE, GraphDir, phones_file
 from chain.decode.model import Model, ModelOptions
 from chain.decode.rescoring import write_rescore_folder
 from chain.errors import DataError
@@ -153,7 +153,9 @@ def _write_graph(folder: Path, graph: GraphDir, experiment: Experiment, weights:
     graph.words.write(folder / "words.txt")
     own_phones = graph.folder / "phones.txt"
     tables = {"phones.txt": own_phones if own_phones.exists() else experiment.find("phones")}
-    tables |= {f"phones/{name}": graph.phones_file(name) for name in ("word_boundary.int", "silence.csl")}
+    tables |= {
+        f"phones/{name}": phones_file(graph.folder, name) for name in ("word_boundary.int", "silence.csl")
+    }
     for name, path in tables.items():
         if path is not None:
             write_lines(folder / name, (" ".join(fields) for _, fields in read_lines(path)))

@@ -25,6 +25,7 @@ from chain.io.conf import read_conf
 from chain.io.fst import Fst, read_fst
 from chain.io.fst_lookahead import read_lookahead, read_symbols
 from chain.io.text import SymbolTable, read_lines
+from chain.lang.lang import BOUNDARIES, read_word_boundary
 from chain.search.grammar import prepare_grammar
 from chain.search.lattice import Lattice
 from chain.search.lookahead import prepare_lookahead
@@ -35,8 +36,6 @@ from chain.text.scoring import Words
 PENALTY_FILE = "word_ins_penalty"
 LOOKAHEAD_FILES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
 
-_PLACES = {"_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
-
 
 @dataclass(frozen=True)
 class GraphDir:
@@ -44,6 +43,7 @@ class GraphDir:
     graph: SearchGraph
     words: SymbolTable
     penalty: float
+    word_boundary: dict[int, str]  # by phone, its place in a word; empty if that is not known
 
     @classmethod
     def read(cls, folder: Path, experiment: Experiment) -> "GraphDir":
@@ -58,7 +58,7 @@ class GraphDir:
         )
         check_paths(graph.fst, folder, experiment)
         added = read_conf(folder / PENALTY_FILE, Weights()) if (folder / PENALTY_FILE).exists() else Weights()
-        return cls(folder, graph, words, added.word_ins_penalty)
+        return cls(folder, graph, words, added.word_ins_penalty, _word_boundary(folder, experiment))
 
     def remaining(self, weights: Weights) -> Weights:
         """The weights, less what the graph's costs hold already."""
@@ -68,35 +68,17 @@ class GraphDir:
         labels = lattice.best_path(self.remaining(weights))["word"]
         return tuple(map(self.words.symbol, labels[labels != 0].tolist()))
 
-    def phones_file(self, name: str) -> Path | None:
-        return next(
-            (path for path in (self.folder / "phones" / name, self.folder / name) if path.exists()), None
-        )
-
     @cached_property
     def second_passes(self) -> dict[str, Path]:
         """The folders rescore/ and rnnlm/ of the Vosk model that this is the graph of."""
         top = self.folder.parent if self.folder.name == "graph" else self.folder
         return {name: top / name for name in ("rescore", "rnnlm") if (top / name).is_dir()}
 
-    @cached_property
-    def word_boundary(self) -> dict[int, str]:
-        """By phone: begin, end, internal, singleton or nonword. Empty if that is not known."""
-        path, places = self.phones_file("word_boundary.int"), {}
-        if path is None and (self.folder / "phones.txt").exists():
-            phones = SymbolTable.read(self.folder / "phones.txt").items()
-            return {phone: _PLACES[name[-2:]] for name, phone in phones if name[-2:] in _PLACES}
-        for number, fields in read_lines(path) if path else ():
-            if not re.fullmatch("[0-9]{1,9} (begin|end|internal|singleton|nonword)", " ".join(fields)):
-                raise FormatError(f"{path}:{number}: expected a phone's id and its place, such as '7 begin'")
-            places[int(fields[0])] = fields[1]
-        return places
-
     def silence_phones(self, experiment: Experiment) -> list[int]:
         """Those that Vosk is told of, or else the graph's own list, or else those outside words."""
         text = (experiment.vosk_settings or {}).get("endpoint.silence-phones")
         path: Path | None = experiment.directory / "conf/model.conf"
-        if not text and (path := self.phones_file("silence.csl")):
+        if not text and (path := phones_file(self.folder, "silence.csl")):
             text = ":".join(field for _, fields in read_lines(path) for field in fields)
         if text is None:
             return [phone for phone, place in self.word_boundary.items() if place == "nonword"]
@@ -105,6 +87,20 @@ class GraphDir:
                 f"{path}: expected silence phones such as 1:2:3; see the lang folder's silence.csl"
             )
         return [int(phone) for phone in text.split(":")]
+
+
+def phones_file(folder: Path, name: str) -> Path | None:
+    return next((path for path in (folder / "phones" / name, folder / name) if path.exists()), None)
+
+
+def _word_boundary(folder: Path, experiment: Experiment) -> dict[int, str]:
+    if (path := phones_file(folder, "word_boundary.int")) is None:
+        phones = experiment.phones.items() if experiment.has_phones else ()
+        return {phone: BOUNDARIES[name[-2:]] for name, phone in phones if name[-2:] in BOUNDARIES}
+    places = read_word_boundary(path)
+    if missing := set(experiment.transition_model.topology.phones) - places.keys():
+        raise DataError(f"{path}: lacks the model's phone {min(missing)}; copy it again")
+    return places
 
 
 def _require(folder: Path, names: Iterable[str]) -> None:

@@ -79,7 +79,12 @@ class Model:
     def mfcc(self) -> MfccOptions:
         """The feature settings, of a model that was opened with the need "features"."""
         assert self.front_end.mfcc is not None
-        check_feature_dim(self.front_end.mfcc.num_ceps, self.nnet.dim("input"), self.front_end)
+        if (found := self.front_end.mfcc.num_ceps) != (expected := self.nnet.dim("input")):
+            path = self.opts.front_end.mfcc_config or self.experiment.path("features")
+            raise DataError(
+                f"{path}: gives {found} features a frame, but the model takes {expected}; use its own"
+            )
+        check_feature_dim(found, expected, self.front_end)
         return self.front_end.mfcc
 
     def inputs(

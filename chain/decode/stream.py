@@ -4,7 +4,6 @@ An utterance ends at a pause, by Kaldi's rules: the surer the graph is that a se
 shorter the pause. Speech that goes on too long is cut between two words, and searched again from there.
 """
 
-import copy
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from chain.feat.audio import Audio, Resampler
 from chain.options import with_options
 from chain.search.lattice import Lattice
 from chain.search.rescore import Rescorer
-from chain.search.search import Search, SearchOptions
+from chain.search.search import SearchOptions
 from chain.search.weights import WeightOptions, Weights
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ class Decoder:
         graph = GraphDir.read(graph_dir or experiment.path("graph"), experiment)
         if path := graph.second_passes.get("rnnlm"):
             logger.warning("%s/ is not used, so Vosk may make fewer errors", path)
-        _ = model.outputs, graph.word_boundary  # now, so that faults show early and threads share them
+        _ = model.outputs  # now, so that threads share it
         silence = frozenset(graph.silence_phones(experiment))
         return cls(model, graph, read_rescorer(graph), search, weights.resolve(experiment.weights), silence)
 
@@ -94,7 +93,7 @@ class Stream:
     @property
     def partial(self) -> list[Word]:
         """The best guess at the words that are not final yet."""
-        return [] if self._is_finished else self._search.guess()
+        return [] if self._is_finished else self._search.present()
 
     def utterances(self, samples: np.ndarray, *, last: bool = False) -> Iterator[list[Word]]:
         """The words of each utterance that ends within these float32 samples on the scale of int16."""
@@ -107,7 +106,7 @@ class Stream:
         if last:
             chunks = self._scores.accept(self._resampler.finish(), last=True)
             yield from filter(None, map(self._search.advance, chunks))
-            yield from filter(None, [self._search.finish()])
+            yield from filter(None, [self._search.present()])
 
 
 class Endpointer:
@@ -116,28 +115,21 @@ class Endpointer:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._search = decoder, decoder.graph.graph.begin(decoder.search)
         self._first = self._end = 0  # the output frames of the present utterance
-        self._guess: list[Word] | None = []
+        self._present: list[Word] | None = []
         self._recent = np.zeros((0, decoder.model.transition_model.num_pdfs), np.float32)
 
-    def guess(self) -> list[Word]:
-        """What `finish` would give now."""
-        if self._guess is None:
-            graph = self._decoder.graph.graph
-            self._guess = self._ended(copy.deepcopy(self._search, {id(graph): graph}))
-        return list(self._guess)
-
-    def finish(self) -> list[Word]:
-        return self._ended(self._search)
-
-    def _ended(self, search: Search) -> list[Word]:
-        return self._placed(self._decoder.words(search.finish())) if self._end > self._first else []
+    def present(self) -> list[Word]:
+        """The words of the present utterance, if it ended now."""
+        if self._present is None:
+            self._present = self._placed(self._decoder.words(self._search.finish()))
+        return list(self._present)
 
     def advance(self, scores: np.ndarray) -> list[Word]:
         """Search these frames. Returns the words of the utterance, if it ends with them."""
         decoder = self._decoder
         earliest, latest = (round(seconds / decoder.frame_seconds) for seconds in _CUT_BETWEEN)
         self._search.advance(scores)
-        self._guess = None
+        self._present = None
         self._end, self._recent = self._end + len(scores), np.concatenate([self._recent[-earliest:], scores])
         cut = length = self._end - self._first
         if not (at_pause := self._is_at_pause()) and length * decoder.frame_seconds < _LONGEST:

@@ -38,7 +38,7 @@ Part = Literal[
     "model", "transitions", "tree", "phones", "den_fst", "normalization", "features", "ivector", "graph"
 ]
 
-_GRAPH_FILES = ("HCLG.fst", "HCLr.fst")
+_GRAPH_FILES = ("HCLG.fst", "HCLr.fst", "Gr.fst")
 _FLAT_VOSK_SETTINGS = {  # what Vosk assumes in place of a model.conf
     "acoustic-scale": "1.0",
     "frame-subsampling-factor": "3",
@@ -104,6 +104,8 @@ class Experiment:
         missing = [part for part in needs if self.find(part) is None]
         if "ivector" in missing and not (self.find("model") and "ivector" in self.model.nnet.input_dims()):
             missing.remove("ivector")
+        if {"model", "transitions"} & {*missing} and (self.directory / "conf/model.conf").exists():
+            raise DataError(f"{self.directory}: lacks am/final.mdl; copy the whole model again")
         if missing:
             entries = "; ".join(f"{_PLACES[part].names[0]} ({_PLACES[part].remedy})" for part in missing)
             raise DataError(f"{self.directory}: lacks {entries}")
@@ -175,8 +177,12 @@ class Experiment:
         path = self.directory / "frame_subsampling_factor"
         if path.exists():
             text = " ".join(field for _, fields in read_lines(path) for field in fields)
-        elif (settings := self.vosk_settings) is not None:
-            path, text = self.directory / "conf/model.conf", settings.get("frame-subsampling-factor", "1")
+        elif self.vosk_settings is not None or (self.directory / "am/final.mdl").exists():
+            path, settings = self.directory / "conf/model.conf", self.vosk_settings or {}
+            if not (text := settings.get("frame-subsampling-factor", "")):
+                raise FormatError(
+                    f"{path}: is missing or cut off: it must give --frame-subsampling-factor, usually 3"
+                )
         else:
             return DEFAULT_SUBSAMPLING
         if text not in map(str, range(1, MAX_SUBSAMPLING + 1)):

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from chain import ChainError, Recognizer
+from chain.cli.chain_export import main as chain_export
 from chain.cli.chain_transcribe import main as chain_transcribe
 from chain.decode.score_stream import MfccStream
 from chain.decode.transcripts import Word, as_srt, as_vtt
@@ -215,3 +216,21 @@ def test_a_live_stream_is_answered_before_it_ends(model, tone_data):
         assert tuple(process.stdout.readline().decode().split()) == read_words(tone_data[0] / "text")["u000"]
         process.stdin.close()
         assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["am/final.mdl", "conf/mfcc.conf", "conf/model.conf", "graph/HCLG.fst", "graph/words.txt"]
+)
+def test_a_damaged_download_is_named(tones, tmp_path, name):
+    assert chain_export([*map(str, (tones.exp, tones.graph, tmp_path))]) == 0
+    for damage in (lambda path: path.write_bytes(path.read_bytes()[:8]), Path.unlink):
+        damage(tmp_path / name)
+        with pytest.raises(ChainError, match=name.partition("/")[2]):
+            Recognizer(tmp_path, use_gpu="no")
+
+
+def test_a_gpu_gives_the_same_words_however_a_stream_is_cut(gpu, model, recognizer, tone_data):
+    on_gpu, samples = Recognizer(model, use_gpu="yes"), soundfile.read(tone_data[0] / "u000.wav")[0]
+    whole = on_gpu.transcribe(samples)
+    assert [word.text for word in whole] == recognizer.recognize(samples)
+    assert streamed(on_gpu, samples, [5000, 12000]) == whole

@@ -11,6 +11,7 @@ from fuzz.targets import Target
 from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir
 from chain.decode.graph_dir import GraphDir
+from chain.decode.word_times import timed_words
 from chain.egs.egs_dir import EgsDir
 from chain.experiment.folder import Experiment
 from chain.experiment.record import Record
@@ -66,10 +67,21 @@ TEXT_FILES = {
     "feats/text": ["u1 am", "u2 ma"],
     "feats/conf/mfcc.conf": ["--num-ceps=3 # few", "--frame-shift=10"],
     "train.conf": ["--epochs=4 # few", "--use-gpu=no", "--dropout=0.2", "--chunk-width=150"],
+    "exp/conf/online.conf": [
+        "--feature-type=mfcc",
+        "--mfcc-config=/moved/conf/mfcc.conf",
+        "--add-pitch=false",
+    ],
     "exp/frame_subsampling_factor": ["3"],
     "egs/info/num_archives": ["1"],
     "egs/info/feat_dim": ["2"],
 }
+VOSK_FILES = {
+    "conf/model.conf": ["--frame-subsampling-factor=3", "--endpoint.silence-phones=1:2:3"],
+    "weights.conf": ["--lm-weight=0.8", "--word-ins-penalty=0.5"],
+    "graph/word_ins_penalty": ["--word-ins-penalty=0.5"],
+}
+VOSK_GRAPH_FILES = "graph/HCLr.fst graph/Gr.fst graph/disambig_tid.int graph/phones/word_boundary.int"
 LANG_FILES = "phones.txt words.txt oov.txt L.fst phones/align_lexicon.int phones/sets.int phones/silence.int"
 LANG_FILES += " phones/optional_silence.int phones/extra_questions.int phones/word_boundary.int"
 FEATURES = np.random.default_rng(0).normal(size=(25, 3)).astype(np.float32)
@@ -99,6 +111,19 @@ def graph_targets():
     lang.phones.write(Path("model/phones.txt"))
     experiment = Experiment(Path("model"))
 
+    shutil.copytree("model", "vosk")
+    make_graph(lang, Path("G.fst"), tree, model, Path("vosk/graph"), GraphOptions(lookahead=True))
+    write_files(Path("vosk"), VOSK_FILES)
+
+    def use_vosk(path):
+        vosk = Experiment.open("vosk", ["graph"])
+        graph = GraphDir.read(vosk.path("graph"), vosk)
+        lattice, silence = graph.graph.search(scores, SearchOptions()), graph.silence_phones(vosk)
+        words = lattice and timed_words(
+            lattice, graph.remaining(vosk.weights), model, graph.word_boundary, silence
+        )
+        return words, vosk.frame_subsampling_factor
+
     def use_lang(path):
         other = Lang.read("other_lang")
         if path.name == "L_disambig.fst":
@@ -122,6 +147,7 @@ def graph_targets():
             lambda path: make_hclg(lang, read_grammar(path, lang.words), tree, model),
         ),
         "graph": Target(files("graph", "HCLG.fst HCLG.fst words.txt num_pdfs phones.txt"), use_graph),
+        "vosk-folder": Target(files("vosk", " ".join([*VOSK_FILES, VOSK_GRAPH_FILES])), use_vosk),
         "phone-lm": Target(
             [Path("phone_lm.fst")],
             lambda path: make_normalization_fst(make_den_fst(tree, model, read_fst(path))),
@@ -177,6 +203,7 @@ def make_folder_targets():
         *files("feats", "feats.scp conf/mfcc.conf"),
     ]
     settings = "experiment.json frame_subsampling_factor conf/mfcc.conf cmvn_opts global_cmvn.stats"
+    settings += " conf/online.conf"
     return graph_targets() | {
         "audio": Target(files("", "a.wav b.wav a.flac a.sph"), read_audio),
         "data": Target(data_files, use_data, names_files=True),
