@@ -6,7 +6,7 @@ The public names are imported on first use, so that a small command starts fast.
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "ChainError": "chain.errors",
