@@ -32,6 +32,7 @@ from chain.io.fst import write_fst
 from chain.io.fst_lookahead import add_word_cost
 from chain.io.stream import write_object
 from chain.io.text import read_lines, write_lines
+from chain.lang.probabilities import PRONUNCIATIONS
 from chain.nnet.model import write_model
 from chain.options import format_value, group, list_options, option
 from chain.search.weights import WEIGHTS_FILE, WeightOptions, Weights
@@ -179,8 +180,9 @@ def _model_conf(model: Model, graph: GraphDir, weights: Weights, opts: ExportOpt
 
 
 def _keep_the_rest(folder: Path, experiment: Experiment, graph: GraphDir) -> None:
-    """Copy the grammar, the second passes, and a Vosk model's other files, such as its licence."""
-    source, copies = experiment.directory, {Path("graph/G.fst"): graph.folder / "G.fst"}
+    """Copy what the graph was made of, the second passes, and all other files of a Vosk model."""
+    source = experiment.directory
+    copies = {Path("graph", name): graph.folder / name for name in ("G.fst", PRONUNCIATIONS)}
     for name, top in graph.second_passes.items():
         copies |= {name / path.relative_to(top): path for path in top.rglob("*")}
     if experiment.vosk_settings is not None:
