@@ -83,7 +83,7 @@ class Command:
 
     def __call__(self, argv: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
-        if isinstance(sys.stdout, io.TextIOWrapper):  # data is UTF-8, whatever the locale
+        if argv is None and isinstance(sys.stdout, io.TextIOWrapper):  # data is UTF-8, whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         handler = logging.StreamHandler()
         handler.setFormatter(KaldiFormatter(self.name))

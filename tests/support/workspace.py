@@ -41,6 +41,7 @@ def make_workspace(folder, corpus, exp_dir):
         for name, source in (sources | {"exp/chain": exp_dir}).items():
             shutil.copytree(source, name)
         shutil.copy(corpus.lexicon, "lexicon.txt")
+        Path("words.txt").write_text("mike m i k\n")
         shutil.copy(corpus.test / "u00.wav", "call.wav")
         Path("lm.arpa.gz").write_bytes(gzip.compress(corpus.arpa.read_bytes()))
         _run("chain-make-graph data/lang lm.arpa.gz exp/chain exp/chain/graph")
