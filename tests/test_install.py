@@ -67,6 +67,7 @@ def test_the_dependencies_are_what_the_packages_import(source, wheel):
         for name in imported_libraries(path)
     }
     imported |= {"soundfile"}  # with which the demo writes its speech, and the manual's examples read it
+    imported |= {"kaldifst"}  # which runs in a process of its own
     imported -= {*sys.stdlib_module_names, *PACKAGES}
     (metadata,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
     required, optional = set(), set()

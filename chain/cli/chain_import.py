@@ -4,7 +4,7 @@ from chain.cli.command import command
 from chain.data.importers.importer import ImportOptions, import_corpus
 
 
-@command("chain-import", example="chain-import --language=es recordings/ data")
+@command("chain-import", example="chain-import --language=es recordings corpus")
 def main(source: Path, out_dir: Path, *, opts: ImportOptions) -> None:
     """Turn recordings and their transcripts into the data folders OUT_DIR/train, dev and test.
 

@@ -1,3 +1,4 @@
+from chain.chainbin.openfst import minimize_encoded
 from chain.cli.command import command
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
@@ -17,7 +18,9 @@ def main(
     check_writable(den_fst_out)
     check_writable(normalization_fst_out)
     model = read_object(transition_model, TransitionModel.read)
-    den_fst = make_den_fst(read_object(tree, Tree.read), model, read_fst(phone_lm), phone_lm)
+    den_fst = make_den_fst(
+        read_object(tree, Tree.read), model, read_fst(phone_lm), phone_lm, minimize_encoded
+    )
     normalization_fst = make_normalization_fst(den_fst)
     write_fst(den_fst_out, den_fst)
     write_fst(normalization_fst_out, normalization_fst)

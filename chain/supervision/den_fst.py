@@ -7,6 +7,7 @@ Kaldi's, so the two give the same probabilities.
 """
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,7 +27,11 @@ _PUSH_TOLERANCE, _ROUNDING = 0.01 * fst_ops.DELTA, 10 * fst_ops.DELTA
 
 
 def make_den_fst(
-    tree: Tree, transition_model: TransitionModel, phone_lm: Fst, source: str = "the phone LM"
+    tree: Tree,
+    transition_model: TransitionModel,
+    phone_lm: Fst,
+    source: str = "the phone LM",
+    minimize: Callable[[Fst, float], Fst] = fst_ops.minimize_encoded,
 ) -> Fst:
     """An epsilon-free acceptor of pdf + 1, with the busiest states first. `source` names the LM in errors."""
     labels = phone_lm.arcs["ilabel"]
@@ -36,17 +41,13 @@ def make_den_fst(
     fst = to_fst(to_pdf_labels(hmms, transition_model))
     if not fst.num_arcs:
         raise DataError(f"{source}: accepts no phones; make it with chain-est-phone-lm")
-    for _ in range(_PASSES):
-        fst = _shrink(fst_ops.reverse(_shrink(fst_ops.reverse(fst))))
+    for _ in range(2 * _PASSES):
+        fst = minimize(fst_ops.push_special(fst_ops.reverse(fst), _PUSH_TOLERANCE), _ROUNDING)
     fst = _busiest_first(fst_ops.push_special(fst_ops.remove_epsilons(fst), _PUSH_TOLERANCE))
     logger.info("The denominator graph has %d states and %d arcs", fst.num_states, fst.num_arcs)
     if num_unseen := transition_model.num_pdfs - len(np.unique(fst.arcs["ilabel"])):
         logger.info("%d of the %d pdfs do not occur in it", num_unseen, transition_model.num_pdfs)
     return fst
-
-
-def _shrink(fst: Fst) -> Fst:
-    return fst_ops.minimize_encoded(fst_ops.push_special(fst, _PUSH_TOLERANCE), _ROUNDING)
 
 
 def _busiest_first(fst: Fst) -> Fst:

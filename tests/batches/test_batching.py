@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from chain.batches.batching import CorpusMinibatches, MinibatchCutter, make_buckets
-from chain.batches.stores import AlignmentStore, Example, ExampleStore, FeatureStore, PhoneAlignment
+from chain.batches.stores import AlignmentStore, Example, ExampleStore, FeatureStore
 from chain.data.data_dir import Utterance
 from chain.data.features import NetworkInput
 from chain.errors import FormatError
 from chain.io.fst import Fst
+from chain.supervision.phone_lattice import ALTERNATIVE, PhoneAlignment
 
 UTTERANCE = Utterance("u", "s")
 
@@ -62,15 +63,16 @@ def test_features_survive_to_one_part_in_65534(tmp_path_factory, lengths, dim, s
 
 
 def test_alignments_come_back(tmp_path):
-    alignments = [
-        PhoneAlignment(3, np.array([1, 5]), np.array([2, 7])),
-        PhoneAlignment(1, np.array([4]), np.array([9])),
-    ]
-    AlignmentStore.write(tmp_path / "a", alignments)
-    found = [
-        (n, phones.tolist(), durations.tolist()) for n, phones, durations in AlignmentStore(tmp_path / "a")
-    ]
-    assert found == [(3, [1, 5], [2, 7]), (1, [4], [9])]
+    alternatives = np.array([(0, 1, 1, 0, 2), (1, 2, 5, 2, 9)], ALTERNATIVE)
+    alignments = {
+        3: PhoneAlignment(np.array([1, 5]), np.array([2, 7]), np.array([0, 8]), alternatives),
+        1: PhoneAlignment.without_words(np.array([4]), np.array([9])),
+    }
+    AlignmentStore.write(tmp_path / "a", 3, alignments.items())
+    store = AlignmentStore(tmp_path / "a")
+    assert store.rate == 3
+    for (number, found), key in zip(store, alignments, strict=True):
+        assert (number, [x.tolist() for x in found]) == (key, [x.tolist() for x in alignments[key]])
 
 
 def test_a_cut_off_store_is_named(tmp_path):

@@ -117,6 +117,13 @@ def test_parts_of_different_systems_are_refused():
         make_den_fst(*random_system(4, 2), lm)
 
 
+def assert_same_graph(ours, kaldis):
+    """The numbering of states may differ; pushing stops within 1e-5 of its limit on each weight."""
+    assert (ours.num_states, ours.num_arcs) == (kaldis.num_states, kaldis.num_arcs)
+    np.testing.assert_allclose(np.sort(ours.arcs["weight"]), np.sort(kaldis.arcs["weight"]), atol=1e-4)
+    assert_same_language(ours, kaldis, tolerance_per_label=2e-5, paths=10)
+
+
 @pytest.mark.parametrize("system", ["lattice", "e2e"])
 def test_the_programs_give_the_golden_graphs(golden, tmp_path, system):
     folder, lm = golden / system, str(tmp_path / "lm.fst")
@@ -124,14 +131,8 @@ def test_the_programs_give_the_golden_graphs(golden, tmp_path, system):
     assert read_fst(lm) == read_fst(folder / "phone_lm.fst")
     outputs = [str(tmp_path / name) for name in ("den.fst", "normalization.fst")]
     assert chain_make_den_fst.main([f"{folder}/tree", f"{folder}/0.trans_mdl", lm, *outputs]) == 0
-    ours, kaldis = read_fst(tmp_path / "den.fst"), read_fst(folder / "den.fst")
-    # Kaldi's is not minimal. tests/fst/test_fst_ops.py compares exactly with what it gives once it is.
-    assert ours.num_arcs <= kaldis.num_arcs
-    assert_same_language(ours, kaldis, tolerance_per_label=0.01, paths=10)  # both round weights to this
-    assert read_fst(tmp_path / "normalization.fst") == make_normalization_fst(ours)
-    ours, kaldis = make_normalization_fst(kaldis), read_fst(folder / "normalization.fst")
-    np.testing.assert_allclose(np.sort(ours.arcs["weight"]), np.sort(kaldis.arcs["weight"]), atol=1e-4)
-    assert_same_language(ours, kaldis, tolerance_per_label=2e-5, paths=10)
+    for name in ("den.fst", "normalization.fst"):
+        assert_same_graph(read_fst(tmp_path / name), read_fst(folder / name))
 
 
 @pytest.mark.parametrize(
