@@ -159,17 +159,21 @@ class _Build:
 
         tops = filter(None, (self._source, opts.audio_dir))
         dates = [_stamp(path, with_date=True) for top in tops for path in Files(top).paths or [top]]
-        self._steps.run([self._data / name for name in SPLITS], [dates, opts.spelling, known], action, True)
+        self._steps.run(
+            [self._data / name for name in SPLITS], [dates, opts.spelling, known], action, editable=True
+        )
 
     def _make_lang(self) -> None:
         opts, init_lang, texts = self._opts, self._init_lang, [self._data / "train", *self._texts]
         action = partial(
             write_lexicon, texts, self._lexicon, LexiconOptions(opts.lexicon, opts.spelling), init_lang
         )
-        self._steps.run([self._lexicon], [*texts, opts.lexicon, opts.spelling, init_lang], action, True)
+        self._steps.run(
+            [self._lexicon], [*texts, opts.lexicon, opts.spelling, init_lang], action, editable=True
+        )
         phones = init_lang / "phones.txt" if init_lang else self._init.path("phones") if self._init else None
-        action = partial(prepare_lang, self._lexicon, self._lang, LangOptions(phone_symbol_table=phones))
-        self._steps.run([self._lang], [self._lexicon, phones], action, True)
+        prepare = partial(prepare_lang, self._lexicon, self._lang, LangOptions(phone_symbol_table=phones))
+        self._steps.run([self._lang], [self._lexicon, phones], prepare, editable=True)
 
     def _make_lm(self, sets: Path) -> Path:
         arpa, texts, dev = sets / "lm.arpa", [sets / "train", *self._texts], self._set(sets, "dev")
@@ -177,7 +181,9 @@ class _Build:
             max_ngrams=self._opts.max_ngrams, dev=dev, lexicon=self._lexicon, text=self._opts.spelling
         )
         inputs = [*texts, dev, self._lang / "words.txt", settings.max_ngrams, settings.text, self._init_lang]
-        self._steps.run([arpa], inputs, partial(write_lm, texts, arpa, settings, self._init_lang), True)
+        self._steps.run(
+            [arpa], inputs, partial(write_lm, texts, arpa, settings, self._init_lang), editable=True
+        )
         return arpa
 
     def _train(self, sets: Path, exp: Path) -> None:
@@ -207,7 +213,7 @@ class _Build:
         checked, settings = self._data / "checked", CleanOptions(lang=self._lang, model=self._decoding)
         action = partial(clean, judge.directory, data.path, checked, settings)
         try:
-            self._steps.run([checked], [data.path, judge.path("model")], action, True)
+            self._steps.run([checked], [data.path, judge.path("model")], action, editable=True)
         except DataError as error:
             if len(first) < len(data):
                 raise
@@ -229,7 +235,7 @@ class _Build:
     def _part(self, name: str, data: DataDir, sets: dict[str, list[Utterance]]) -> Path:
         path = self._data / name
         self._steps.run(
-            [path / split for split in SPLITS], [sets], partial(write_sets, path, data, sets), True
+            [path / split for split in SPLITS], [sets], partial(write_sets, path, data, sets), editable=True
         )
         return path
 

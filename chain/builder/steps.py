@@ -35,6 +35,7 @@ class Steps:
         outputs: Sequence[Path],
         inputs: Sequence[object],
         action: Callable[[], object],
+        *,
         editable: bool = False,
     ) -> None:
         """The first output tells whether the step has run. An `editable` one stays if it is the user's."""

@@ -14,37 +14,9 @@ from chain.io.text import open_unpacked
 
 # Of two files with one name, the earlier kind is taken.
 AUDIO_SUFFIXES = (
-    *(
-        ".wav",
-        ".flac",
-        ".sph",
-        ".aiff",
-        ".aif",
-        ".au",
-        ".caf",
-        ".w64",
-        ".opus",
-        ".ogg",
-        ".oga",
-        ".m4a",
-        ".mp3",
-    ),
-    *(
-        ".aac",
-        ".wma",
-        ".amr",
-        ".g722",
-        ".gsm",
-        ".webm",
-        ".mp4",
-        ".m4b",
-        ".mkv",
-        ".mka",
-        ".mov",
-        ".avi",
-        ".3gp",
-    ),
-)
+    ".wav", ".flac", ".sph", ".aiff", ".aif", ".au", ".caf", ".w64", ".opus", ".ogg", ".oga", ".m4a", ".mp3",
+    ".aac", ".wma", ".amr", ".g722", ".gsm", ".webm", ".mp4", ".m4b", ".mkv", ".mka", ".mov", ".avi", ".3gp",
+)  # fmt: skip
 BUILD_RECORD = ".build.json"
 MAX_FILES, MAX_TEXT_BYTES = 20_000_000, 1 << 31
 
@@ -139,7 +111,8 @@ class Files:
         A name may lack its suffix or its first folders, or start with folders of another machine. It then
         never takes a file that another name fits better.
         """
-        found, best = {}, {}
+        found = {}
+        best: dict[Path, int] = {}
         for name in names:
             starts = (folder, self.root, folder.parent, Path())
             exact = next((start / name for start in starts if os.path.isfile(start / name)), None)

@@ -43,8 +43,9 @@ def is_json(path: Path) -> bool:
 
 def read_json(path: Path) -> list[tuple[int, dict]]:
     """Objects, one after another or in one array, each with the line on which it starts."""
-    text, decoder, place, line, objects = read_text(path), json.JSONDecoder(strict=False), 0, 1, []
-    between, last = re.compile(r"[\s\ufeff,\[\]]*"), 0
+    text, decoder, between = read_text(path), json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff,\[\]]*")
+    place, last, line = 0, 0, 1
+    objects: list[tuple[int, dict]] = []
     while (place := between.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         line, last = line + text.count("\n", last, place), place
         try:

@@ -27,7 +27,8 @@ class Span(NamedTuple):
 
 def pair_files(files: Files) -> dict[Path, Path]:
     """By recording: talk.srt, talk.en.srt or talk.wav.txt beside it, or the only such file elsewhere."""
-    beside, anywhere, namesakes = {}, defaultdict(list), defaultdict(list)
+    beside: dict[tuple[Path, str], Path] = {}
+    anywhere, namesakes = defaultdict(list), defaultdict(list)
     texts = [path for path in files.paths if path.suffix.lower() in _READERS]
     for path in sorted(texts, key=lambda path: (list(_READERS).index(path.suffix.lower()), len(path.name))):
         beside.setdefault((path.parent, plain(path.stem)), path)
@@ -87,7 +88,7 @@ def _vtt(path: Path) -> list[Span]:
         return time.in_seconds() + time.milliseconds / 1000
 
     try:
-        cues = webvtt.from_string(text := read_text(path).lstrip())
+        cues = webvtt.from_string(text := read_text(path).lstrip()).captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise FormatError(f"{path}: is not WebVTT ({error})") from None
     spans = [Span(cue.text, seconds(cue.start_time), seconds(cue.end_time), cue.voice) for cue in cues]
