@@ -37,6 +37,10 @@ def make_den_fst(
     labels = phone_lm.arcs["ilabel"]
     if not labels.all() or (labels != phone_lm.arcs["olabel"]).any():
         raise DataError(f"{source}: expected an acceptor without epsilons; make it with chain-est-phone-lm")
+    try:
+        fst_ops.checked_costs(phone_lm)
+    except DataError as error:
+        raise DataError(f"{source}: {error}") from None
     hmms = HmmExpander(tree, transition_model, transition_scale=1.0).expand(to_graph(phone_lm), source)
     fst = to_fst(to_pdf_labels(hmms, transition_model))
     if not fst.num_arcs:

@@ -11,10 +11,14 @@ from chain.feat.audio import read_audio
 from chain.feat.cmvn import read_cmvn_stats
 from chain.feat.ivector import IvectorExtractor
 from chain.fst import fst_ops
-from chain.io.fst import Fst
+from chain.hmm.flat_tree import monophone_tree
+from chain.hmm.transition_model import TransitionModel
+from chain.io.fst import Fst, write_fst
 from chain.io.stream import write_object
 from chain.lang.lang import Lang
+from chain.lang.topology import chain_topology
 from chain.nnet.config import nnet_from_config
+from chain.supervision.den_fst import make_den_fst
 from chain.trainer.checkpoint import Checkpoint
 from support.audio import sound
 from support.ivectors import write_random_extractor
@@ -36,6 +40,26 @@ def test_a_huge_dimension():
 def test_a_huge_cost():
     with pytest.raises(ChainError, match=r"has a cost of 2e\+38"):
         fst_ops.determinize(two_arcs(1, 2e38))
+
+
+def test_a_huge_cost_in_a_phone_lm():
+    tree = monophone_tree([[1], [2]])
+    model = TransitionModel.from_tree(tree, chain_topology([1, 2]))
+    with pytest.raises(ChainError, match=r"lm\.fst: has a cost of 2e\+38"):
+        make_den_fst(tree, model, two_arcs(1, 2e38), "lm.fst")
+
+
+@pytest.mark.parametrize("side, table", [("ilabel", "phones"), ("olabel", "words")])
+@pytest.mark.parametrize("label", [2**30, 1000])
+def test_a_lexicon_label_outside_its_table(tiny_corpus, tmp_path, side, table, label):
+    lang = Lang.read(shutil.copytree(tiny_corpus.lang, tmp_path / "lang"))
+    fst = lang.lexicon_fst(disambig=True)
+    labels = np.append(fst.arcs[side][:-1], label)
+    write_fst(lang.directory / "L_disambig.fst", fst_ops.with_arcs(fst, **{side: labels}))
+    with pytest.raises(
+        ChainError, match=rf"L_disambig\.fst: has the label {label}, which {table}\.txt lacks"
+    ):
+        lang.lexicon_fst(disambig=True)
 
 
 def test_pushing_keeps_a_path_whose_probability_overflows():
