@@ -41,6 +41,14 @@ _TORCH_TYPES: dict[Any, Any] = {np.int32: torch.int32, np.float32: torch.float32
 _NUMPY_TYPES = {theirs: np.dtype(ours) for ours, theirs in _TORCH_TYPES.items()}
 
 
+class _PackedSupervision(Supervision):
+    """One that keeps its packed form, so that a `DataLoader`'s workers can make that for the loss."""
+
+    @cached_property
+    def packed(self) -> NumeratorBatch:
+        return NumeratorBatch.from_supervision(self)
+
+
 class _Batch(NamedTuple):
     keys: list[str]
     features: torch.Tensor  # float32 [N, frames, feature_dim], padded with zeros
@@ -116,7 +124,9 @@ class ChainDataset(torch.utils.data.Dataset):
         if self.compiler is not None:
             graphs = [self.compiler.numerator(u.words or ()) or _NO_PATH for u in utterances]
             frames = -(-lengths // self.frame_subsampling_factor)
-            supervision = Supervision.per_sequence(graphs, frames, self.compiler.transition_model.num_pdfs)
+            num_pdfs = self.compiler.transition_model.num_pdfs
+            supervision = _PackedSupervision.per_sequence(graphs, frames, num_pdfs)
+            _ = supervision.packed
         padded = torch.nn.utils.rnn.pad_sequence(features, batch_first=True)
         return _Batch([u.key for u in utterances], padded, torch.from_numpy(lengths), supervision)
 
@@ -231,7 +241,10 @@ def _evaluate(
     head = lender.send(loss.head(supervision, lender.outgoing))
     with lender.running():
         objective = loss.start(lender.allocate, *map(lender.array, (head, output, *derivs)))
-        batch = NumeratorBatch.from_supervision(supervision, empty=lender.outgoing)
+        if isinstance(supervision, _PackedSupervision):
+            batch = supervision.packed.copy(supervision.weight, lender.outgoing)
+        else:
+            batch = NumeratorBatch.from_supervision(supervision, empty=lender.outgoing)
         loss.graph.check(batch)
         value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
         tensors = lender.send(batch.data), xent_output, value, totals

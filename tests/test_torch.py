@@ -20,6 +20,7 @@ from chain.io.holders import MATRIX
 from chain.io.stream import Reader, read_object
 from chain.io.table import TableWriter, read_table
 from chain.io.text import read_keyed
+from chain.objective.numerator_batch import NumeratorBatch
 from support.audio import network_inputs, write_files
 from support.objective import (
     expected_objective,
@@ -287,6 +288,23 @@ def test_workers_give_the_same_batches_in_a_new_order_each_epoch(dataset):
     criterion, batch = ChainLoss(dataset.den_graph), first[0]
     criterion(torch.zeros(*batch.features.shape[:2], dataset.den_graph.num_pdfs), batch.supervision)
     assert criterion.totals[2:].tolist() == [batch.supervision.lengths.sum(), 0]
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.25])
+def test_a_batch_that_comes_packed_gives_the_loss_of_its_graphs(dataset, where, weight, monkeypatch):
+    packed, pdfs = pickle.loads(pickle.dumps(dataset[0].supervision)), dataset.den_graph.num_pdfs
+    plain = Supervision.per_sequence(packed.e2e_fsts, packed.lengths, pdfs, weight=weight)
+    packed.weight = weight
+    scores = torch.randn(plain.num_sequences, plain.frames_per_sequence, pdfs, generator=torch.manual_seed(0))
+
+    def evaluate(supervision):
+        output = scores.to(where, copy=True).requires_grad_()
+        (loss := ChainLoss(dataset.den_graph)(output, supervision, reduction="sum")).backward()
+        return loss.item(), output.grad.cpu().numpy()
+
+    expected = evaluate(plain)
+    monkeypatch.delattr(NumeratorBatch, "from_supervision")
+    np.testing.assert_equal(evaluate(packed), expected)
 
 
 def test_perturbation_adds_slower_and_faster_copies(tiny_corpus, prepared):

@@ -18,7 +18,7 @@ Floats are stored as their bits. kernels/numerator.cu reads the same layout.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numba
@@ -104,6 +104,13 @@ class NumeratorBatch:
         _check_size(needed, supervision)
         cells = 1 << (needed - 1).bit_length()
         return cls(data, Capacity(cells // 4, cells), count, frames, used_pdfs)
+
+    def copy(self, weight: float, empty: Callable[[int, type], np.ndarray]) -> NumeratorBatch:
+        """In an array from `empty`, and with this weight."""
+        data = empty(len(self.data), np.int32)
+        data[:] = self.data
+        sections(data, self.num_sequences, self.num_frames).weight[0] = weight
+        return replace(self, data=data)
 
 
 def sections(data: Array, num_sequences: int, num_frames: int) -> Sections:

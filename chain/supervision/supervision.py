@@ -18,6 +18,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,7 +85,7 @@ class Supervision:
         *,
         frames_per_sequence: int | None = None,
         weight: float = 1.0,
-    ) -> Supervision:
+    ) -> Self:
         """lengths: the frames of each sequence, or 0 for a filler that is ignored, whose graph may be empty.
 
         All sequences are padded to `frames_per_sequence`, by default the longest.
