@@ -163,8 +163,8 @@ def _cepstra(frames: np.ndarray, opts: MfccOptions, rng: np.random.Generator) ->
     emphasised[:, 1:] = frames[:, 1:] - opts.preemphasis_coefficient * frames[:, :-1]
     emphasised[:, 0] = (1 - opts.preemphasis_coefficient) * frames[:, 0]
     emphasised *= window
-    spectrum = np.fft.rfft(padded)
-    cepstra = np.log(np.maximum((spectrum.real**2 + spectrum.imag**2) @ banks, _EPSILON)) @ dct
+    parts = np.fft.rfft(padded, norm="ortho").view(np.float32)  # unscaled, it works in float64
+    cepstra = np.log(np.maximum(np.square(parts, out=parts) @ banks, _EPSILON)) @ dct
     if opts.use_energy:
         signal = frames if opts.raw_energy else emphasised
         energy = np.einsum("ij,ij->i", signal, signal)
@@ -184,7 +184,9 @@ def _dither(num_frames: int, opts: MfccOptions, rng: np.random.Generator) -> np.
 
 @functools.cache
 def _tables(opts: MfccOptions) -> tuple[np.ndarray, ...]:
-    return tuple(table(opts).astype(np.float32) for table in (_window, _mel_banks, _liftered_dct))
+    """The banks take the real and the imaginary parts of an orthonormal FFT."""
+    banks = opts.fft_size * _mel_banks(opts).repeat(2, axis=0)
+    return tuple(table.astype(np.float32) for table in (_window(opts), banks, _liftered_dct(opts)))
 
 
 def _window(opts: MfccOptions) -> np.ndarray:
