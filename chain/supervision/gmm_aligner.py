@@ -11,7 +11,7 @@ Gaussians each time. Their alignment gives a tree of triphones, which are refine
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ from chain.lang.topology import NO_PDF, HmmState, Topology
 from chain.supervision.compiler import transcript_graph
 from chain.supervision.hmm_expansion import HmmExpander
 from chain.supervision.phone_lattice import ALTERNATIVE, INSIDE_WORD, PhoneAlignment
-from chain.supervision.viterbi import Paths, best_paths
+from chain.supervision.viterbi import best_path, best_paths
 from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
@@ -96,36 +96,47 @@ class _Segments(NamedTuple):
 
 
 class _TrainingSet:
+    """`pdfs` and `ids` hold each frame's pdf and transition-id, or -1 and 0 where it is not aligned."""
+
     def __init__(self, lang: Lang, transcripts: Sequence[np.ndarray], features: Sequence[np.ndarray]) -> None:
         self.lang, self.frames = lang, np.concatenate(features)
         self.starts = offsets_of(np.array([len(frames) for frames in features]))
+        self.spans = list(itertools.starmap(slice, itertools.pairwise(self.starts.tolist())))
         self.overall = overall_moments(self.frames[:: 1 + len(self.frames) // _MONOPHONE_FRAMES])
         self.transcripts = [tuple(words.tolist()) for words in transcripts]
-        self.phone_graphs = {words: transcript_graph(lang, words) for words in self.transcripts}
-        self.segments: list[_Segments | None] = [None] * len(features)
-        self.pdfs = np.full(len(self.frames), -1, np.int32)
+        self.phone_graphs = {
+            words: transcript_graph(lang, words) for words in dict.fromkeys(self.transcripts)
+        }
+        self.pdfs, self.ids = np.full(len(self.frames), -1, np.int32), np.zeros(len(self.frames), np.int32)
 
-    def features(self, number: int) -> np.ndarray:
-        return self.frames[self.starts[number] : self.starts[number + 1]]
-
-    def start_flat(self, count: int) -> None:
+    def flat_start(self, count: int) -> Iterator[tuple[int, _Segments]]:
         """Each word's likeliest pronunciation, between two silences, with all states equally long."""
         lang = self.lang
         for number, words in enumerate(self.transcripts[:count]):
             spoken = (min(lang.pronunciations[word], key=lambda choice: choice.cost).phones for word in words)
             phones = np.array([lang.optional_silence, *itertools.chain(*spoken), lang.optional_silence])
-            edges = np.linspace(0, len(self.features(number)), NUM_STATES * len(phones) + 1).astype(int)
-            self.segments[number] = _Segments(phones, np.diff(edges).reshape(-1, NUM_STATES))
+            edges = np.linspace(0, len(self.ids[self.spans[number]]), NUM_STATES * len(phones) + 1).astype(
+                int
+            )
+            yield number, _Segments(phones, np.diff(edges).reshape(-1, NUM_STATES))
 
-    def label(self, tree: Tree) -> None:
-        """Give each aligned frame its pdf in this tree."""
-        aligned = [(number, found) for number, found in enumerate(self.segments) if found is not None]
-        phones = np.concatenate([np.append(found.phones, 0) for _, found in aligned])
+    def segments(self, transitions: TransitionModel) -> Iterator[tuple[int, _Segments]]:
+        """Of the utterances that `realign` has aligned."""
+        for number, span in enumerate(self.spans):
+            if (ids := self.ids[span]).all():
+                starts = np.flatnonzero(~transitions.is_self_loop[ids])
+                durations = np.diff(starts, append=len(ids)).reshape(-1, NUM_STATES)
+                yield number, _Segments(transitions.phone[ids[starts[::NUM_STATES]]], durations)
+
+    def label(self, tree: Tree, aligned: Mapping[int, _Segments]) -> None:
+        """Give each frame of these utterances its pdf in this tree."""
+        phones = np.concatenate([np.append(found.phones, 0) for found in aligned.values()])
         windows = np.column_stack([np.roll(phones, 1), phones, np.roll(phones, -1)])[phones > 0]
         windows = windows if tree.context_width > 1 else windows[:, 1:2]
         pdfs = np.column_stack([tree.pdfs(windows, state) for state in range(NUM_STATES)])
-        is_aligned = np.repeat([found is not None for found in self.segments], np.diff(self.starts))
-        self.pdfs[is_aligned] = pdfs.ravel().repeat(np.concatenate([f.durations for _, f in aligned]).ravel())
+        is_aligned = np.repeat([number in aligned for number in range(len(self.spans))], np.diff(self.starts))
+        durations = np.concatenate([found.durations for found in aligned.values()])
+        self.pdfs[is_aligned] = pdfs.ravel().repeat(durations.ravel())
 
     def fit(self, hmms: _Hmms, count: int, growth: float) -> Mixtures:
         end = self.starts[count]
@@ -133,33 +144,24 @@ class _TrainingSet:
 
     def realign(self, hmms: _Hmms, graphs: dict[tuple, Graph], model: Mixtures, count: int) -> None:
         """The first `count` utterances. `graphs` keeps those that have been expanded."""
-        transitions = hmms.transitions
+        pdfs = hmms.transitions.pdf
 
         def realign_some(first: int) -> None:
             for number in range(first, min(first + _UTTERANCES_A_JOB, count)):
                 if (words := self.transcripts[number]) not in graphs:
                     graphs[words] = hmms.expand(self.phone_graphs[words])
-                paths = best_paths(
-                    graphs[words], transitions.pdf, model, self.features(number), _TRAINING_BEAM
-                )
-                self._take(number, graphs[words], paths, transitions)
+                graph, span = graphs[words], self.spans[number]
+                path = best_path(graph, pdfs, model, self.frames[span], _TRAINING_BEAM)
+                self.ids[span] = 0 if path is None else graph.arcs["ilabel"][path]
 
         for _ in ordered_map(realign_some, range(0, count, _UTTERANCES_A_JOB), num_threads(), count):
             pass
-        if not any(self.segments):
+        ids = self.ids[: self.starts[count]]
+        if not ids.any():
             raise DataError(
                 "no utterance could be aligned with its words; check the transcripts and the audio"
             )
-
-    def _take(self, number: int, graph: Graph, paths: Paths | None, transitions: TransitionModel) -> None:
-        pdfs = self.pdfs[self.starts[number] : self.starts[number + 1]]
-        if paths is None:
-            self.segments[number], pdfs[:] = None, -1
-            return
-        ids = graph.arcs["ilabel"][paths.arcs]
-        starts, pdfs[:] = np.flatnonzero(~transitions.is_self_loop[ids]), transitions.pdf[ids]
-        durations = np.diff(starts, append=len(ids)).reshape(-1, NUM_STATES)
-        self.segments[number] = _Segments(transitions.phone[ids[starts[::NUM_STATES]]], durations)
+        self.pdfs[: len(ids)] = np.where(ids, pdfs[ids], -1)
 
 
 def train_aligner(
@@ -173,20 +175,18 @@ def train_aligner(
         _Hmms(lang, monophone_tree(lang.phone_sets, NUM_STATES)),
         math.ceil(PASSES_AN_EPOCH * epochs),
     )
-    data.start_flat(first_hour)
-    data.label(hmms.tree)
+    data.label(hmms.tree, dict(data.flat_start(first_hour)))
     graphs: dict[tuple, Graph] = {}
     for done in range(1, passes + 1):
         model = data.fit(hmms, first_hour, growth=(done / passes) ** 2)
         data.realign(hmms, graphs, model, first_hour if done < passes else everything)
 
-    stats = TreeStats(context_width=3)
-    for number, found in enumerate(data.segments):
-        if found is not None:
-            stats.add(found.phones, found.durations, data.features(number))
+    stats, aligned = TreeStats(context_width=3), dict(data.segments(hmms.transitions))
+    for number, found in aligned.items():
+        stats.add(found.phones, found.durations, data.frames[data.spans[number]])
     tree = build_tree(stats, lang, len(data.frames) // _FRAMES_A_LEAF, _FEWEST_IN_A_LEAF)
     hmms, graphs = _Hmms(lang, tree), {}
-    data.label(tree)
+    data.label(tree, aligned)
     for _ in range(math.ceil(epochs) - 1):
         data.realign(hmms, graphs, data.fit(hmms, everything, growth=1), everything)
     model = data.fit(hmms, everything, growth=1)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from chain.feat.cepstra import principal_axes, with_deltas
 from chain.fst.builder import to_fst, to_graph
-from chain.hmm.gmm import Mixtures, fit_mixtures, overall_moments
+from chain.hmm.gmm import WIDTH, Mixtures, fit_mixtures, overall_moments
 from chain.io.fst import Fst
 from chain.lang.prepare_lang import LangOptions, prepare_lang
 from chain.supervision.gmm_aligner import train_aligner
@@ -100,9 +100,10 @@ def test_best_paths_against_all_paths(seed):
     final = np.where(rng.random(size) < 0.5, rng.random(size), np.inf)
     graph = to_graph(Fst.from_arcs(source, target, target + 1, labels, rng.random(len(source)), final))
     frames = rng.normal(size=(num_frames, 2)).astype(np.float32)
-    model = Mixtures(np.arange(0, 2 * size + 1, 2), rng.normal(size=(2 * size, 5)).astype(np.float32))
+    gaussians = rng.normal(size=(2 * size, 5)).astype(np.float32)
+    model = Mixtures(np.arange(0, 2 * size + 1, 2), np.pad(gaussians, ((0, 0), (0, WIDTH - 5))))
     z = np.column_stack([frames, frames**2, np.ones(num_frames)])
-    emissions = -ACOUSTIC_SCALE * (z @ model.gaussians.T).reshape(num_frames, size, 2).max(axis=2)
+    emissions = -ACOUSTIC_SCALE * (z @ gaussians.T).reshape(num_frames, size, 2).max(axis=2)
     sources, paths = to_fst(graph).sources, [((), 0, 0.0)]
     for t in range(num_frames):
         paths = [
