@@ -72,11 +72,11 @@ class _Cache(caching.NullCache):
         name = (
             f"{function.__module__}.{function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
         )
-        return (folder := _folder()) and folder / name
+        return (folder := code_folder()) and folder / name
 
 
 @functools.cache
-def _folder() -> Path | None:
+def code_folder() -> Path | None:
     return cache_folder("NUMBA_CACHE_DIR", "numba")
 
 

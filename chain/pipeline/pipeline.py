@@ -44,6 +44,7 @@ from chain.pipeline.network import (
     xconfig_ivector_dim,
 )
 from chain.pipeline.options import TrainOptions
+from chain.pipeline.precompile import compiling_ahead
 from chain.pipeline.recipe import Recipe, choose_recipe, decoding_weights, natural_share
 from chain.pipeline.run import Run
 from chain.trainer.ranks import Ranks, launched_ranks
@@ -74,7 +75,8 @@ def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptio
         if len(places := ranks.gather(f"{device.name} of {socket.gethostname()}")) > 1 and ranks.is_first:
             logger.info("The ranks are on %s", ", ".join(places))
         if ranks.is_first:
-            _lead(data_dir, lang_dir, exp_dir, opts, device, ranks)
+            with compiling_ahead():
+                _lead(data_dir, lang_dir, exp_dir, opts, device, ranks)
             ranks.share(None)
         else:
             while task := ranks.share(None):
