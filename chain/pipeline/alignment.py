@@ -3,6 +3,7 @@
 Only clean copies are aligned. A noisy copy has the timing of its clean one.
 """
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -106,8 +107,12 @@ def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlig
     aligner = train_aligner(
         corpus.lang, transcripts, list(_in_parallel(cepstra, sample)), recipe.flat_start_epochs
     )
-    beam = run.opts.lattice_beam
-    return _in_parallel(lambda n: aligner.align(corpus.word_ids(n), cepstra(n), beam), corpus.clean_numbers)
+
+    def align_copies(numbers: list[int]) -> list[PhoneAlignment | None]:
+        return aligner.align(corpus.word_ids(numbers[0]), map(cepstra, numbers), run.opts.lattice_beam)
+
+    groups = itertools.groupby(corpus.clean_numbers, corpus.source_key)
+    return itertools.chain.from_iterable(_in_parallel(align_copies, (list(group) for _, group in groups)))
 
 
 def _by_network(run: Run, corpus: Corpus, experiment: Experiment) -> Iterator[PhoneAlignment | None]:

@@ -40,8 +40,9 @@ class Corpus:
 
     @cached_property
     def clean_numbers(self) -> list[int]:
-        """Of the copies with no noise, room or telephone."""
-        return [number for number, u in enumerate(self.data.utterances) if u.key == u.clean_key]
+        """Of the copies with no noise, room or telephone. Those of one utterance come together."""
+        numbers = (number for number, u in enumerate(self.data.utterances) if u.key == u.clean_key)
+        return sorted(numbers, key=self.source_key)
 
     @cached_property
     def copies(self) -> dict[int, list[int]]:
@@ -53,6 +54,9 @@ class Corpus:
 
     def key(self, number: int) -> str:
         return self.data.utterances[number].key
+
+    def source_key(self, number: int) -> str:
+        return self.data.utterances[number].source_key
 
     def word_ids(self, number: int) -> np.ndarray:
         return self.lang.word_ids(self.data.utterances[number].words or ())

@@ -11,7 +11,7 @@ Gaussians each time. Their alignment gives a tree of triphones, which are refine
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,10 +65,17 @@ class GmmAligner:
     def __init__(self, hmms: _Hmms, model: Mixtures) -> None:
         self._hmms, self._model = hmms, model
 
-    def align(self, words: np.ndarray, frames: np.ndarray, lattice_beam: float) -> PhoneAlignment | None:
-        """With the other pronunciations and silences that cost at most `lattice_beam` more."""
+    def align(
+        self, words: np.ndarray, copies: Iterable[np.ndarray], lattice_beam: float
+    ) -> list[PhoneAlignment | None]:
+        """Of each copy's frames, with the pronunciations and silences within `lattice_beam` of the best."""
         phones = transcript_graph(self._hmms.lang, words.tolist())
         graph = self._hmms.expand(phones)
+        return [self._align(len(words), phones, graph, frames, lattice_beam) for frames in copies]
+
+    def _align(
+        self, num_words: int, phones: Graph, graph: Graph, frames: np.ndarray, lattice_beam: float
+    ) -> PhoneAlignment | None:
         paths = best_paths(graph, self._hmms.transitions.pdf, self._model, frames, max(_BEAM, lattice_beam))
         if paths is None:
             return None
@@ -79,7 +86,7 @@ class GmmAligner:
         paths.excess[best + 1] = 0
         kept = np.flatnonzero(paths.excess[1:] <= lattice_beam)
         columns = sources[kept], phones.arcs["nextstate"][kept], phones.arcs["ilabel"][kept]
-        is_between_words = sources[best] < 2 * len(words) + 2
+        is_between_words = sources[best] < 2 * num_words + 2
         return PhoneAlignment(
             phones.arcs["ilabel"][best],
             np.diff(starts, append=len(frames)),

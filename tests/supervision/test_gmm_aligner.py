@@ -59,7 +59,7 @@ def test_it_finds_the_pronunciations_and_silences_that_were_said(lang, seed, pau
     utterances = list(corpus(lang, seed, pause_share))
     aligner, same, errors = trained(lang, utterances), 0, []
     for words, frames, phones, durations in utterances:
-        found = aligner.align(words, frames, lattice_beam=0)
+        (found,) = aligner.align(words, [frames], lattice_beam=0)
         assert [word for word, _ in found.spoken_words() if word] == words.tolist()
         if np.array_equal(found.phones, phones):
             same += 1
@@ -72,12 +72,14 @@ def test_the_lattice_holds_the_best_path_and_grows_with_its_beam(lang):
     utterances = list(corpus(lang, 0, 0.2))
     aligner = trained(lang, utterances)
     words, frames, *_ = next(u for u in utterances if lang.words["name"] in u[0])
-    best, wide = (aligner.align(words, frames, beam) for beam in (0, 100))
+    best, wide = (aligner.align(words, [frames], beam)[0] for beam in (0, 100))
     assert_array_equal(best.phones, wide.phones)
     assert sorted(best.lattice().spans[:, 1]) == best.durations.cumsum().tolist()
     assert set(best.alternatives.tolist()) < set(wide.alternatives.tolist())
     assert {lang.phones["a"], lang.phones["e"]} <= set(wide.alternatives["phone"].tolist())
-    assert aligner.align(words, frames[: 2 * len(words)], 0) is None
+    short, whole = aligner.align(words, [frames[: 2 * len(words)], frames], 0)
+    assert short is None
+    assert whole.durations.tolist() == best.durations.tolist()
 
 
 def test_the_model_does_not_depend_on_the_number_of_threads(lang, monkeypatch):
@@ -87,7 +89,7 @@ def test_the_model_does_not_depend_on_the_number_of_threads(lang, monkeypatch):
             monkeypatch.setattr(f"{module}.num_threads", lambda threads=threads: threads)
         aligner = trained(lang, utterances)
         spans.append(
-            [aligner.align(words, frames, 20).alternatives.tolist() for words, frames, *_ in utterances]
+            [aligner.align(words, [frames], 20)[0].alternatives.tolist() for words, frames, *_ in utterances]
         )
     assert spans[0] == spans[1]
 
