@@ -34,7 +34,7 @@ from chain.text.sentences import read_sentences
 
 logger = logging.getLogger(__name__)
 
-_NUM_GUESSES = 2
+_NUM_GUESSES, _LETTERS_OF_ONE_PHONE = 2, 3
 _LEAST_PROBABILITY, _MOST_PROBABILITY, _MOST_IN_ALL = 1e-4, 1e-3, 0.05
 _LEAST_WEIGHT, _MOST_WEIGHT, _HELD_OUT = 0.05, 0.5, 10
 
@@ -124,14 +124,22 @@ def _read_words(path: Path, normalizer: Normalizer, sources: Sources) -> dict[st
     lines = list(read_lines(path))
     phones = sources.dictionary.silence + sources.dictionary.nonsilence
     listed: dict[str, set[tuple[str, ...]]] = {}
-    for number, (word, *rest) in lines:
-        if word == "#":
+    like_phones = {_like_a_phone(phone) for phone in phones}
+    for number, (written, *rest) in lines:
+        if written == "#":
             continue
-        word = VARIANT.sub("", word)
-        if unknown := [phone for phone in rest if phone not in phones]:
+        word = VARIANT.sub("", written)
+        if like_phones.isdisjoint(map(_like_a_phone, rest)):
+            word, rest = " ".join([word, *rest]), []  # a name of several words
+        elif unknown := [phone for phone in rest if phone not in phones]:
             raise FormatError(
                 f"{path}:{number}: {shown(unknown[0])} is no phone of the model; write one word a line, "
                 f"alone or with some of: {' '.join(phones)}"
+            )
+        elif len(rest) == 1 and word == written and len(word) > _LETTERS_OF_ONE_PHONE:
+            raise FormatError(
+                f"{path}:{number}: {shown(rest[0])} may be a word or a phone; give each word its own line, "
+                f"or for a pronunciation write {word}(1) {rest[0]}"
             )
         parts = normalizer.words(word)
         if word in ("<eps>", "#0", BOS, EOS) or not (parts or rest) or len(rest) > MAX_PHONES_PER_WORD:
@@ -149,6 +157,11 @@ def _read_words(path: Path, normalizer: Normalizer, sources: Sources) -> dict[st
 
 def _bare(word: str) -> str:
     return unicodedata.normalize("NFC", word.casefold())
+
+
+def _like_a_phone(text: str) -> str:
+    """Without case and stress, which a line of phones may have got wrong."""
+    return text.casefold().rstrip("0123456789") or text
 
 
 def _with_words(

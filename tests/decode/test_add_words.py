@@ -98,7 +98,9 @@ def test_an_exports_penalty_stays_in_the_graph_and_out_of_the_model(tmp_path, ad
     "text, message",
     [
         ("", "holds no words"),
-        ("cat\nnew york\n", "new.txt:2: 'york' is no phone of the model"),
+        ("cat\ntan T EY N\n", "new.txt:2: 'EY' is no phone of the model"),
+        ("tan t ae1 n\n", "new.txt:1: 't' is no phone of the model"),
+        ("tact T\n", "new.txt:1: 'T' may be a word or a phone"),
         ("#0 T\n", "cannot be a word"),
         ("кот\n", "how to say кот"),
     ],
@@ -108,6 +110,13 @@ def test_bad_words_are_refused_and_nothing_is_written(tmp_path, add, text, messa
     with pytest.raises(ChainError, match=message):
         add(text)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_name_of_several_words_adds_each(tmp_path, add):
+    make_model(tmp_path, LEXICON)
+    guessed = add("Dan Cant\ntact, tan\ntata(1) T\n")
+    assert {entry.word for entry in guessed} == {"dan", "cant", "tact", "tan"}
+    assert {"dan D AE N", "tata T"} <= pronunciations(tmp_path / "out")
 
 
 def test_the_source_is_never_the_output(tmp_path):
