@@ -26,7 +26,7 @@ from chain.data.importers.entries import Files
 from chain.data.importers.importer import SECONDS_PER_WORD, SPLITS, ImportOptions, import_corpus
 from chain.data.importers.splits import hold_out
 from chain.decode.decode import DecodeOptions, decode
-from chain.decode.export import ExportOptions, export
+from chain.decode.export import ExportOptions, check_export_folder, export
 from chain.decode.model import ModelOptions
 from chain.decode.recover import recover_lang
 from chain.errors import DataError, OptionError
@@ -34,7 +34,7 @@ from chain.experiment.folder import Experiment
 from chain.experiment.lock import locked
 from chain.g2p.make_lexicon import LexiconOptions
 from chain.graph.hclg import GraphOptions, make_graph
-from chain.io.folders import check_output_folder, output_file
+from chain.io.folders import check_output_file, check_output_folder, output_file
 from chain.io.text import read_lines
 from chain.lang.lang import Lang
 from chain.lang.lexicon import read_lexicon
@@ -123,6 +123,9 @@ class _Build:
         self._decoding = ModelOptions(use_gpu=train.use_gpu, srand=train.srand, check=train.check)
 
     def run(self) -> Built:
+        for name, check in (("model", check_export_folder), ("report.html", check_output_file)):
+            if not self._steps.has_made(self._out / name):  # now, and not after hours of training
+                check(self._out / name)
         self._import()
         data = DataDir.read(self._data / "train")
         first = short_utterances(data)

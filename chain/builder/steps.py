@@ -30,6 +30,9 @@ class Steps:
         except (ValueError, TypeError, AttributeError):
             raise FormatError(f"{self._path}: is damaged; remove it") from None
 
+    def has_made(self, path: Path) -> bool:
+        return self._name(path) in self._records
+
     def run(
         self,
         outputs: Sequence[Path],

@@ -27,7 +27,7 @@ from chain.feat.cmvn import OnlineCmvnOptions
 from chain.feat.front_end import FrontEnd, FrontEndOptions, IvectorArchive
 from chain.feat.ivector import IvectorExtractor
 from chain.io.conf import write_conf
-from chain.io.folders import output_folder
+from chain.io.folders import check_output_folder, output_folder
 from chain.io.fst import write_fst
 from chain.io.fst_lookahead import add_word_cost
 from chain.io.stream import write_object
@@ -103,6 +103,11 @@ def export(exp_dir: Path, graph_dir: Path, out_dir: Path, opts: ExportOptions) -
         "Wrote %s, for audio at %g Hz, with LM weight %g and penalty %g",
         *(out_dir, model.mfcc.sample_frequency, weights.lm_weight, weights.word_ins_penalty),
     )
+
+
+def check_export_folder(out_dir: Path) -> None:
+    """Raise if it holds any part of a model that is not an unchanged export."""
+    check_output_folder(out_dir, "export", [], [*_ALWAYS, *_MAYBE])
 
 
 def _why_vosk_cannot(front_end: FrontEnd) -> str | None:

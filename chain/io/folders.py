@@ -92,10 +92,19 @@ def output_file(path: Path) -> Iterator[Path]:
     if is_stream(path):
         yield path
         return
+    with output_folder(*_as_folder(path)) as folder:
+        yield folder / path.name
+
+
+def check_output_file(path: Path) -> None:
+    """Raise now if `output_file` would."""
+    check_output_folder(*_as_folder(path))
+
+
+def _as_folder(path: Path) -> tuple[Path, str, list[str], list[str]]:
     if path.is_dir():
         raise DataError(f"{path}: is a folder, but a file is to be written there; choose another name")
-    with output_folder(path.parent, f"{_FILE}{_short(path)}", [], [glob.escape(path.name)]) as folder:
-        yield folder / path.name
+    return path.parent, f"{_FILE}{_short(path)}", [], [glob.escape(path.name)]
 
 
 def _short(path: Path) -> str:

@@ -95,6 +95,16 @@ def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("name", ["report.html", "model/conf/model.conf"])
+def test_a_file_in_the_way_of_the_last_step_stops_the_first(tmp_path, name):
+    (tmp_path / "source").mkdir()
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(ChainError, match=f"{name}: would be lost"):
+        build(tmp_path / "source", tmp_path / "out")
+    assert mine.read_text() == "mine"
+
+
 def test_a_run_of_other_data_is_set_aside_and_a_stopped_one_goes_on(tmp_path):
     lang, exp, calls = write_files(tmp_path / "lang", {"phones.txt": ["a 1"]}), tmp_path / "exp", []
 
