@@ -8,7 +8,7 @@ from chain.decode.transcribe import TranscribeOptions, transcribe
 def main(model: Path, audio: Path, *more_audio: Path, opts: TranscribeOptions) -> None:
     """Print the words of audio or video files of any length, as text, JSON, subtitles or CTM.
 
-    MODEL is a folder of chain-train, Kaldi or Vosk that holds a graph. An AUDIO of - reads a live stream,
-    such as arecord's, and prints words as they become final.
+    MODEL is a folder of chain-train, Kaldi or Vosk that holds a graph. An AUDIO may be a folder of
+    recordings, or - for a live stream, such as arecord's, whose words are printed as they become final.
     """
     transcribe(model, [audio, *more_audio], opts)

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from chain.data.importers.entries import Files
 from chain.decode import transcripts
 from chain.decode.recognizer import Recognizer
 from chain.errors import ChainError, DataError, OptionError
@@ -37,6 +38,7 @@ class TranscribeOptions:
 
 def transcribe(model_dir: Path, sources: Sequence[Path], opts: TranscribeOptions) -> None:
     """A file that cannot be read does not stop the others, but the call raises at its end."""
+    sources = [recording for source in sources for recording in _recordings(source)]
     keys = _keys(sources, opts)
     suffix = "txt" if opts.format == "text" else opts.format
     names = {source: f"{key}.{suffix}" for source, key in keys.items()}
@@ -67,6 +69,14 @@ def transcribe(model_dir: Path, sources: Sequence[Path], opts: TranscribeOptions
                     file.flush()
     if failed:
         raise DataError(f"{failed} of {len(sources)} files could not be transcribed")
+
+
+def _recordings(source: Path) -> list[Path]:
+    if source == _LIVE or not source.is_dir():
+        return [source]
+    if not (recordings := Files(source).recordings):
+        raise DataError(f"{source}: holds no audio or video files; name a recording, or a folder of some")
+    return recordings
 
 
 def _keys(sources: Sequence[Path], opts: TranscribeOptions) -> dict[Path, str]:

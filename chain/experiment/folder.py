@@ -3,7 +3,7 @@
 It uses Kaldi's file names, so one reader opens ours, Kaldi's chain and *_online folders, and both of Vosk's
 layouts. The flat one has the files of am/, conf/ and graph/ side by side, and no model.conf.
 
-    experiment.json             ours only: {"format_version": 1, "settings": {...}}
+    experiment.json             ours only; see `chain.experiment.record`
     final.mdl                   transition model and network (Vosk: am/final.mdl)
     tree, phones.txt            (Vosk: am/tree, graph/phones.txt); a missing tree is recovered from the graph
     den.fst, normalization.fst  the denominator graph, and its form for numerators
@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from chain.errors import DataError, FormatError
-from chain.experiment.record import read_settings
+from chain.experiment.record import MANIFEST, read_settings
 from chain.feat.front_end import FrontEnd, find_extractor
 from chain.hmm.recover_tree import recover_tree
 from chain.hmm.transition_model import TransitionModel
@@ -93,6 +93,11 @@ class Experiment:
             raise DataError(f"{path}: no such folder; expected one that chain-train, Kaldi or Vosk made")
         if path.is_dir():
             experiment = cls(path)
+            inner = list(path.glob("*/conf/model.conf")) if experiment.find("transitions") is None else []
+            if len(inner) == 1 and not (path / MANIFEST).exists():
+                raise DataError(f"{path}: is no model, but holds one; name {inner[0].parents[1]}")
+        elif path.suffix.lower() in (".zip", ".tar", ".tgz", ".gz", ".xz", ".bz2"):
+            raise DataError(f"{path}: is packed; unpack it, and name its folder")
         else:
             experiment = cls(path.parent.parent if path.parent.name == "am" else path.parent, path)
         read_settings(experiment.directory)

@@ -22,6 +22,7 @@ INT16_SCALE = 32768
 
 _OPTIONS = {"protocol_whitelist": "none", "max_probe_packets": "1"}
 _LIVE_OPTIONS = _OPTIONS | {"analyzeduration": "200000"}  # microseconds of sound before the first block
+_FOR_A_STREAM = "; send raw samples as WAV, and name an M4A or MP4 file, which cannot be read as it arrives"
 _HEADERLESS = {".gsm": "gsm", ".g722": "g722"}
 _EXACT_SEEKING = ("wav", "flac", "ogg", "mp3", "mov")
 _STATED_LENGTH = ("flac", "ogg", "mov", "matroska", "nistsphere", "aiff", "au", "wav")  # not estimated
@@ -48,7 +49,7 @@ def open_media(file: Any, label: str, suffix: str) -> Iterator["Media"]:
                 raise FormatError(f"{label}: not readable as audio: it has no sound in a known encoding")
             yield Media(container, file, label)
     except av.FFmpegError as error:
-        remedy = "" if file.seekable() else "; name the file, since M4A and MP4 cannot be read as they arrive"
+        remedy = "" if file.seekable() else _FOR_A_STREAM
         raise FormatError(f"{label}: not readable as audio: {error.strerror}{remedy}") from None
 
 

@@ -203,6 +203,20 @@ def test_many_files_and_one_that_is_not_audio(model, tone_data, tmp_path, capfd,
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["u000.srt", "u001.srt", "u002.srt"]
 
 
+def test_a_folder_stands_for_its_recordings(model, tone_data, tmp_path, capfd, caplog):
+    assert chain_transcribe(["--use-gpu=no", str(model), str(tone_data[0])]) == 0
+    assert capfd.readouterr().out == (tone_data[0] / "text").read_text()
+    assert chain_transcribe([str(model), str(tmp_path)]) == 255 and "holds no audio" in caplog.text
+
+
+def test_a_download_that_is_packed_or_one_folder_down_is_named(tones, tmp_path):
+    assert chain_export([*map(str, (tones.exp, tones.graph, tmp_path / "unpacked/small"))]) == 0
+    with pytest.raises(ChainError, match=r"holds one; name .*unpacked/small$"):
+        Recognizer(tmp_path / "unpacked")
+    with pytest.raises(ChainError, match=r"small\.zip: is packed"):
+        Recognizer(shutil.make_archive(tmp_path / "small", "zip", tmp_path / "unpacked"))
+
+
 def test_a_live_stream_is_answered_before_it_ends(model, tone_data):
     header = bytearray((tone_data[0] / "u000.wav").read_bytes())
     header[4:8] = header[40:44] = b"\xff\xff\xff\x7f"
