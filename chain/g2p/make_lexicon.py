@@ -49,7 +49,7 @@ def make_lexicon(sources: Sequence[Path], lexicon: Path, opts: LexiconOptions) -
             raise DataError(
                 f"{sources[0]}: none of its words can be pronounced; check the text and --lexicon"
             )
-        _report_missing(words, spoken, {entry.word for entry in entries})
+        _report_missing(words, spoken, {entry.word for entry in entries}, normalizer)
         weighted = any(entry.probability != 1 for entry in entries)
         lines = (
             " ".join([entry.word, *[f"{entry.probability:.6f}"] * weighted, *entry.phones])
@@ -110,13 +110,15 @@ def _spelled(words: list[str], heard: list[str], normalizer: Normalizer) -> list
     return [entry for entry in entries if alphabet.issuperset(entry.phones)]
 
 
-def _report_missing(words: Iterable[str], spoken: Iterable[str], written: set[str]) -> None:
+def _report_missing(
+    words: Iterable[str], spoken: Iterable[str], written: set[str], normalizer: Normalizer
+) -> None:
     if missing := [word for word in words if word not in written]:
         logger.warning(
             "Left out %d words with letters whose sound is not known, such as: %s",
             *(len(missing), " ".join(missing[:_SHOWN])),
         )
-    if raw := [word for word in spoken if word not in written and not is_said(word) and word[0] not in "<["]:
+    if raw := [word for word in spoken if word not in written and normalizer.words(word) != [word]]:
         logger.warning(
             "%d words of the transcripts would be trained as the unknown word, such as: %s; "
             "chain-import normalises transcripts",

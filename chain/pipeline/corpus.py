@@ -100,13 +100,11 @@ def hold_out(data: DataDir, opts: TrainOptions) -> np.ndarray:
     count = min(round(_HELD_OUT_SHARE * len(keys)), _MAX_HELD_OUT) if opts.held_out is None else opts.held_out
     held_out = {keys[n] for n in keyed_generator(opts.srand, "held out", "").permutation(len(keys))[:count]}
     speakers = _small_speakers(data, count, opts.srand) if opts.held_out_speakers else []
+    whose = ""
     if len(speakers) > 1 and 2 * sum(map(len, speakers)) > count:
         held_out = set().union(*speakers)
-        logger.info(
-            "%d speakers, with %d utterances, are held out for validation", len(speakers), len(held_out)
-        )
-    else:
-        logger.info("%d of %d utterances are held out for validation", len(held_out), len(keys))
+        whose = f": all those of {len(speakers)} speakers" * (len(speakers) < len(held_out))
+    logger.info("%d of %d utterances are held out for validation%s", len(held_out), len(keys), whose)
     return np.array([utterance.source_key in held_out for utterance in data.utterances])
 
 

@@ -79,7 +79,7 @@ class Supervision:
     @classmethod
     def per_sequence(
         cls,
-        fsts: Sequence[Fst],
+        graphs: Sequence[Fst],
         lengths: ArrayLike,
         label_dim: int,
         *,
@@ -91,16 +91,16 @@ class Supervision:
         All sequences are padded to `frames_per_sequence`, by default the longest.
         """
         frames = np.array(lengths, np.int32)
-        if frames.shape != (len(fsts),) or not len(fsts):
+        if frames.shape != (len(graphs),) or not len(graphs):
             raise DataError(
-                f"got {len(fsts)} graphs and {frames.size} lengths; give one length for each graph"
+                f"got {len(graphs)} graphs and {frames.size} lengths; give one length for each graph"
             )
         padded = int(frames.max()) if frames_per_sequence is None else frames_per_sequence
         if not 0 <= frames.min() <= frames.max() <= padded or not padded:
             raise DataError(
                 f"lengths run from {frames.min()} to {frames.max()}, but must be from 0 to {padded}"
             )
-        return cls(weight, len(fsts), padded, label_dim, True, FstBatch.from_fsts(fsts), frames)
+        return cls(weight, len(graphs), padded, label_dim, True, FstBatch.from_fsts(graphs), frames)
 
     @property
     def fst(self) -> Fst | None:
