@@ -12,7 +12,7 @@ import dataclasses
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from chain.data.problems import Kind, Problem, Severity
 from chain.errors import DataError
 from chain.feat.mfcc import MfccOptions
 from chain.io.text import read_lines, split_fields, write_lines
+
+_SOURCES = ("wav.scp", "segments", "feats.scp")
 
 DUPLICATE = Kind("duplicate keys", "give each key one line", Severity.FATAL)
 BAD_SEGMENT = Kind("bad segments", "write UTTERANCE RECORDING START END, with a recording of wav.scp")
@@ -100,13 +102,12 @@ class DataDir:
         if not path.is_dir():
             raise DataError(f"{path}: is not a folder; expected a data folder with wav.scp or feats.scp")
         problems: list[Problem] = []
-        wavs, segments, features, text, speakers = (
-            _read_file(path / name, problems)
-            for name in ("wav.scp", "segments", "feats.scp", "text", "utt2spk")
-        )
+        wavs, segments, features = (_read_file(path / name, problems) for name in _SOURCES)
+        keys = {*(segments or wavs), *features}
+        text, speakers = (_read_file(path / name, problems, keys) for name in ("text", "utt2spk"))
         sources = _audio_sources(wavs, segments, problems)
         utterances = []
-        for key in sorted({*(segments or wavs), *features, *text}):
+        for key in sorted({*keys, *text}):
             if speakers and not speakers.get(key):
                 problems.append(Problem(NO_SPEAKER, key, "not in utt2spk"))
             words = tuple(map(sys.intern, split_fields(text[key]))) if key in text else None
@@ -163,10 +164,12 @@ def fits_on_a_line(path: str) -> bool:
     return not re.search("[\n\r\udc80-\udcff]", path)
 
 
-def _read_file(path: Path, problems: list[Problem]) -> dict[str, str]:
-    """The rest of each line by its key, and nothing if the file is absent."""
+def _read_file(path: Path, problems: list[Problem], keys: Collection[str] = ()) -> dict[str, str]:
+    """The rest of each line by its key, and nothing if the file is absent. Any space ends one of `keys`."""
     entries: dict[str, str] = {}
     for number, (key, *rest) in read_lines(path, maxsplit=1) if path.exists() else ():
+        if key not in keys and (parts := key.split(maxsplit=1)) and parts[0] in keys:
+            key, rest = parts[0], [" ".join(parts[1:] + rest)]
         if key in entries:
             problems.append(Problem(DUPLICATE, key, f"{path}:{number}"))
         entries.setdefault(key, "".join(rest))

@@ -121,7 +121,7 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def _read_words(path: Path, normalizer: Normalizer, sources: Sources) -> dict[str, set[tuple[str, ...]]]:
     """By word, as the model would spell it, the pronunciations that are given."""
-    lines = list(read_lines(path))
+    lines = [(number, fields) for number, (text,) in read_lines(path, -1) if (fields := text.split())]
     phones = sources.dictionary.silence + sources.dictionary.nonsilence
     listed: dict[str, set[tuple[str, ...]]] = {}
     like_phones = {_like_a_phone(phone) for phone in phones}

@@ -19,7 +19,7 @@ def read_conf(path: Path, defaults: T, *, ignored: tuple[str, ...] = ()) -> T:
             name, value = split_option(word)
             if not word.startswith("--") or name not in known:
                 raise OptionError(f"{path}:{number}: {word[:60]} is not a setting that this file may hold")
-            values[name] = value
+            values[name] = value.strip("\"'")
     try:
         return with_options(defaults, values)
     except OptionError as error:

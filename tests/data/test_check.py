@@ -98,6 +98,12 @@ def test_words_that_only_look_known_are_explained(tmp_path, caplog, word, messag
     assert message in caplog.text
 
 
+def test_a_no_break_space_ends_a_key_unless_the_audio_has_it_too(tmp_path):
+    files = {"wav.scp": ["u a.wav", "u\u202fPM b.wav"], "text": ["u\xa0one two", "u\u202fPM three"]}
+    found = {u.key: u.words for u in DataDir.read(write_files(tmp_path, files)).utterances}
+    assert found == {"u": ("one", "two"), "u\u202fPM": ("three",)}
+
+
 def test_a_duplicate_key_alone_stops_the_run(tmp_path, caplog):
     write_files(audio_folder(tmp_path), {"text": ["u00 a", "u01 a", "u00 b"]})
     with pytest.raises(DataError, match="duplicate keys, such as u00"):

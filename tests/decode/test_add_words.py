@@ -114,7 +114,7 @@ def test_bad_words_are_refused_and_nothing_is_written(tmp_path, add, text, messa
 
 def test_a_name_of_several_words_adds_each(tmp_path, add):
     make_model(tmp_path, LEXICON)
-    guessed = add("Dan Cant\ntact, tan\ntata(1) T\n")
+    guessed = add("Dan Cant\ntact, tan\ntata(1)\xa0T\n\xa0\n")
     assert {entry.word for entry in guessed} == {"dan", "cant", "tact", "tan"}
     assert {"dan D AE N", "tata T"} <= pronunciations(tmp_path / "out")
 

@@ -86,3 +86,8 @@ def test_bad_conf_is_named(tmp_path, line, message):
     (tmp_path / "mfcc.conf").write_text(f"--use-energy=false  # a comment\n{line}\n")
     with pytest.raises(OptionError, match=message):
         MfccOptions.read(tmp_path / "mfcc.conf")
+
+
+def test_a_value_may_stand_in_quotes(tmp_path):
+    (tmp_path / "mfcc.conf").write_text("--sample-frequency=\"8000\"\n--window-type='hamming'\n")
+    assert MfccOptions.read(tmp_path / "mfcc.conf") == MfccOptions(8000, window_type="hamming")
