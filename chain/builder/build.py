@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chain.builder.cleaning import LONGEST_SECONDS, short_utterances, worth_training, write_sets
-from chain.builder.language import write_lexicon, write_lm
+from chain.builder.language import build_lexicon, build_lm
 from chain.builder.steps import Steps
 from chain.cleanup.clean import CleanOptions, clean
 from chain.data.data_dir import DataDir, Utterance
@@ -169,7 +169,7 @@ class _Build:
     def _make_lang(self) -> None:
         opts, init_lang, texts = self._opts, self._init_lang, [self._data / "train", *self._texts]
         action = partial(
-            write_lexicon, texts, self._lexicon, LexiconOptions(opts.lexicon, opts.spelling), init_lang
+            build_lexicon, texts, self._lexicon, LexiconOptions(opts.lexicon, opts.spelling), init_lang
         )
         self._steps.run(
             [self._lexicon], [*texts, opts.lexicon, opts.spelling, init_lang], action, editable=True
@@ -185,7 +185,7 @@ class _Build:
         )
         inputs = [*texts, dev, self._lang / "words.txt", settings.max_ngrams, settings.text, self._init_lang]
         self._steps.run(
-            [arpa], inputs, partial(write_lm, texts, arpa, settings, self._init_lang), editable=True
+            [arpa], inputs, partial(build_lm, texts, arpa, settings, self._init_lang), editable=True
         )
         return arpa
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from chain.g2p.make_lexicon import LexiconOptions, make_lexicon
 from chain.io.folders import output_file
 from chain.io.fst import read_fst
-from chain.io.text import SymbolTable, write_lines
-from chain.lang.lexicon import Entry, read_lexicon
+from chain.io.text import SymbolTable
+from chain.lang.lexicon import Entry, read_lexicon, write_lexicon
 from chain.lm.arpa import write_arpa
 from chain.lm.grammar import grammar_model
 from chain.lm.make_lm import LmOptions, make_lm
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _OWN_WEIGHTS = (0.05, 0.9)  # a few sentences of dev must not silence either model
 
 
-def write_lexicon(texts: Sequence[Path], path: Path, opts: LexiconOptions, init_lang: Path | None) -> None:
+def build_lexicon(texts: Sequence[Path], path: Path, opts: LexiconOptions, init_lang: Path | None) -> None:
     """`init_lang` is the lang folder of the model that is adapted. `opts.lexicon` overrules its words."""
     if init_lang is None:
         make_lexicon(texts, path, opts)
@@ -34,12 +34,12 @@ def write_lexicon(texts: Sequence[Path], path: Path, opts: LexiconOptions, init_
         read_lexicon(opts.lexicon) if opts.lexicon else [], read_lexicon(init_lang / "lexicon.txt")
     )
     with output_file(path) as place, tempfile.TemporaryDirectory(dir=place.parent) as scratch:
-        _write(listed := Path(scratch, "known"), known)
+        write_lexicon(listed := Path(scratch, "known"), known)
         found = make_lexicon(texts, Path(scratch, "new"), dataclasses.replace(opts, lexicon=listed))
-        _write(place, _joined(known, found))
+        write_lexicon(place, _joined(known, found))
 
 
-def write_lm(texts: Sequence[Path], path: Path, opts: LmOptions, init_lang: Path | None) -> None:
+def build_lm(texts: Sequence[Path], path: Path, opts: LmOptions, init_lang: Path | None) -> None:
     if init_lang is None or not (init_lang / "G.fst").exists():
         if init_lang is not None:
             logger.warning("The model's graph has no G.fst, so the language model comes from your text alone")
@@ -57,8 +57,4 @@ def write_lm(texts: Sequence[Path], path: Path, opts: LmOptions, init_lang: Path
 
 def _joined(first: list[Entry], second: list[Entry]) -> list[Entry]:
     words = {entry.word for entry in first}
-    return first + [entry for entry in second if entry.word not in words]
-
-
-def _write(path: Path, entries: Iterable[Entry]) -> None:
-    write_lines(path, sorted({" ".join([entry.word, *entry.phones]) for entry in entries}))
+    return sorted(first + [entry for entry in second if entry.word not in words])

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from chain.io.fst_lookahead import read_symbols
 from chain.io.text import SymbolTable, read_lines, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, make_dictionary
 from chain.lang.lang import BOUNDARIES, Lang, read_word_boundary
-from chain.lang.lexicon import Entry, many_objects
+from chain.lang.lexicon import Entry, many_objects, write_lexicon
 from chain.lang.prepare_lang import ORIGIN, lang_folder, phone_names, reported, write_lang
 from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
 from chain.search.weights import Weights
@@ -168,18 +168,8 @@ def recover_lang(model_dir: Path, directory: Path) -> Lang:
     with lang_folder(directory, "lexicon.txt", "G.fst", ORIGIN) as folder:
         dictionary = sources.dictionary
         lang = write_lang(folder, dictionary, True, sources.phones, sources.folder)
-        write_lines(folder / "lexicon.txt", map(_lexicon_line, dictionary.entries))
+        write_lexicon(folder / "lexicon.txt", dictionary.entries)
         write_lines(folder / ORIGIN, [sources.experiment.transition_model.checksum])
         if sources.grammar is not None:
             write_fst(folder / "G.fst", renumbered(sources.grammar, sources.words, lang.words))
     return reported(lang, directory, dictionary)
-
-
-def _lexicon_line(entry: Entry) -> str:
-    figures = (entry.probability, *entry.pauses) if entry.pauses or entry.probability < 1 else ()
-    return " ".join([entry.word, *map(_figure, figures), *entry.phones])
-
-
-@lru_cache(maxsize=1024)
-def _figure(value: float) -> str:
-    return repr(float(f"{value:.3g}"))

@@ -48,7 +48,7 @@ class FrontEndOptions:
 
     mfcc_config: Path | None = option(None, "Kaldi's mfcc.conf. Default: the model's, or 40 MFCCs")
     cmvn: CmvnMode | None = option(
-        None, "Whose mean to subtract from features. Default: the model's, or none"
+        None, "Whose mean to subtract from features. Default: the model's, or online for a new one"
     )
     ivector_extractor: Path | None = option(None, "Folder with final.ie. Default: the model's ivector/")
     online_ivectors: str | None = option(

@@ -12,8 +12,7 @@ import regex
 from chain.errors import DataError
 from chain.g2p.model import G2p
 from chain.io.folders import output_file
-from chain.io.text import write_lines
-from chain.lang.lexicon import Entry, read_lexicon
+from chain.lang.lexicon import Entry, read_lexicon, write_lexicon
 from chain.options import group, option
 from chain.text.normalize import Normalizer, TextOptions, is_said
 from chain.text.sentences import read_sentences, transcript_words
@@ -50,12 +49,7 @@ def make_lexicon(sources: Sequence[Path], lexicon: Path, opts: LexiconOptions) -
                 f"{sources[0]}: none of its words can be pronounced; check the text and --lexicon"
             )
         _report_missing(words, spoken, {entry.word for entry in entries}, normalizer)
-        weighted = any(entry.probability != 1 for entry in entries)
-        lines = (
-            " ".join([entry.word, *[f"{entry.probability:.6f}"] * weighted, *entry.phones])
-            for entry in sorted(entries)
-        )
-        write_lines(place, lines)
+        write_lexicon(place, sorted(entries))
     logger.info("Wrote %s: %d pronunciations", lexicon, len(entries))
     return entries
 
@@ -71,7 +65,7 @@ def _looked_up(words: list[str], known: list[Entry], name: Path) -> list[Entry]:
         exact[entry.word].append(entry)
         alike[_key(entry.word)].append(entry)
     found = {
-        (word, entry.phones): Entry(word, entry.phones, entry.probability)
+        (word, entry.phones): entry._replace(word=word)
         for word in words
         for entry in exact.get(word) or alike.get(_key(word)) or []
     }

@@ -12,15 +12,16 @@ import gc
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from chain.errors import FormatError
 from chain.io.stream import shown
-from chain.io.text import read_lines, split_fields
+from chain.io.text import read_lines, split_fields, write_lines
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,22 @@ def read_lexicon(path: Path) -> list[Entry]:
         logger.warning("%s: skipped %d repeated pronunciations", path, len(usable) - len(distinct))
     _warn_of_stray_phones(path, distinct)
     return distinct
+
+
+def write_lexicon(path: Path, entries: Sequence[Entry]) -> None:
+    """Figures have three digits. If one line has them all do, or a phone such as 9 might be taken for one."""
+    has_figures = any(entry.pauses or entry.probability < 1 for entry in entries)
+
+    def line(entry: Entry) -> str:
+        figures = (entry.probability, *entry.pauses) if has_figures else ()
+        return " ".join([entry.word, *map(_figure, figures), *entry.phones])
+
+    write_lines(path, map(line, entries))
+
+
+@lru_cache(maxsize=1024)
+def _figure(value: float) -> str:
+    return repr(float(f"{value:.3g}"))
 
 
 def _without_comments(path: Path, texts: dict[int, str]) -> dict[int, str]:

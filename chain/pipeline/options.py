@@ -60,9 +60,9 @@ class TrainOptions:
     )
 
     xconfig: Path | None = option(None, "The network; may use $feat_dim, $ivector_dim and $num_targets")
-    convolution: bool | None = option(None, "Begin with convolution over the mel bands" + _AUTO)
+    convolution: bool | None = option(None, "Begin with convolution. Default: on a GPU, from 0.3 hours")
     ivector_dim: int | None = option(
-        None, "Train an i-vector extractor of this size; 0 for none" + _AUTO, minimum=0, maximum=400
+        None, "Train an i-vector extractor of this size. Default: none", minimum=0, maximum=400
     )
     dim: int | None = option(None, "Width of the hidden layers" + _AUTO, minimum=8, maximum=8192)
     bottleneck_dim: int | None = option(None, "Width inside a TDNN-F layer" + _AUTO, minimum=4, maximum=8192)

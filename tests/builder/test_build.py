@@ -10,6 +10,7 @@ from chain.builder.cleaning import worth_training
 from chain.builder.steps import Steps
 from chain.data.data_dir import DataDir, Utterance
 from chain.io.text import read_keyed
+from chain.lang.lexicon import read_lexicon
 from support import tiny
 from support.audio import write_files
 
@@ -78,6 +79,8 @@ def test_adapting_cuts_a_long_recording_and_keeps_the_models_words(first, tmp_pa
     cut = DataDir.read(tmp_path / "out/data/cleaned/train").utterances
     assert sum(len(u.words) for u in cut) > 700 and max(u.end - u.start for u in cut) < 20
     assert heard(built.model, ["make", "kim", "am"]) == ["make", "kim", "am"]
+    own = read_lexicon(tmp_path / "out/data/lang_init/lexicon.txt")
+    assert any(entry.pauses for entry in own) and read_lexicon(tmp_path / "out/data/lexicon.txt") == own
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_known_words_are_looked_up_in_any_case_and_the_rest_are_guessed(capsys):
 
 def test_probabilities_are_kept():
     Path("known").write_text("a 1.0 AH\na 0.25 EY\n")
-    assert made("u1 a\n", "a", "--lexicon=known") == ["a 1.000000 AH", "a 0.250000 EY"]
+    assert made("u1 a\n", "a", "--lexicon=known") == ["a 1.0 AH", "a 0.25 EY"]
 
 
 def test_raw_transcripts_are_named(capsys):
