@@ -1,6 +1,7 @@
 """Check our results, then time ours and Kaldi's in one run.
 
-    python -m benchmarks [--graphs DIR] [--kaldi DIR] [--only PATTERN...] [--json FILE] [--plot FILE]
+    python -m benchmarks [--graphs DIR] [--kaldi DIR] [--baseline DIR] [--only PATTERN...]
+                         [--json FILE] [--plot FILE]
 
 The exit status is 1 unless every chosen row passed. A row fails if its result is wrong, its speed-up is below
 its "must", or its budget is not kept. One that was not measured, on either side, says so and does not pass.
@@ -54,7 +55,8 @@ def main() -> int:
     graphs = "synthetic" if arguments.graphs is None else "given"
     print(f"Device: {device.name}. Graphs: {graphs}.")
     with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(Graphs(arguments.graphs, Path(scratch)), arguments.kaldi, device, Path(scratch))
+        files = Graphs(arguments.graphs, Path(scratch))
+        setup = Setup(files, arguments.kaldi, device, Path(scratch), arguments.baseline)
         titles = ["Case", *(title for title, _ in _COLUMNS.values())]
         cases = _table(titles, [each for each in wanted if isinstance(each, Case)], _time, setup)
         titles = ["Budget", "Measured", "At least", "At most"]
@@ -78,6 +80,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--kaldi", type=Path, metavar="DIR", help="the folder of nnet3-chain-train and chain-time"
     )
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of version 0.1.0")
     parser.add_argument(
         "--only", nargs="+", default=[""], metavar="PATTERN", help="how the wanted cases' names start"
     )
@@ -87,6 +90,7 @@ def _parse() -> argparse.Namespace:
     for folder in (
         arguments.graphs,
         arguments.kaldi,
+        arguments.baseline,
         *(file and file.parent for file in (arguments.json, arguments.plot)),
     ):
         if folder and not folder.is_dir():

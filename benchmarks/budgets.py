@@ -1,15 +1,17 @@
-"""What the step's speed must not cost: memory, accuracy, start-up time, or the rest of `chain-train`."""
+"""The step's gain over version 0.1.0, and what it must not cost: memory, accuracy or the rest of a run."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
-from benchmarks.case import Budget, Setup
+from benchmarks.case import Budget, NotMeasured, Setup
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
 from benchmarks.graphs import FRAMES
 from benchmarks.networks import NETWORKS
 from benchmarks.objective import torch_loss_over_call
-from benchmarks.step import INTERVAL, SUBSAMPLING, largest_gap, network, our_run, workload
+from benchmarks.step import INTERVAL, OUR_INTERVALS, SUBSAMPLING, largest_gap, network, our_run, workload
 from chain.errors import ChainError
 from chain.nnet.model import write_model
 from chain.nnet.nnet import Nnet
@@ -18,6 +20,15 @@ NUM_SEQUENCES = 128
 _HOURS, _STEPS = 2, 1000
 _SEEDS = range(3)
 _PHONES, _WORDS = 50, 20_000  # which give a denominator graph of about large's size
+
+
+def gain_over_baseline(name: str, num_sequences: int, setup: Setup) -> float:
+    if setup.baseline is None:
+        raise NotMeasured("needs --baseline")
+    program = sys.executable, str(setup.baseline / "bin/nnet3-chain-train")
+    environment = os.environ | {"PYTHONPATH": str(setup.baseline)}
+    before = workload(name, num_sequences, setup).run(program, OUR_INTERVALS, INTERVAL, environment)
+    return before.step_ms / our_run(name, num_sequences, setup, "auto").step_ms
 
 
 def peak_gigabytes(setup: Setup) -> float:
@@ -72,6 +83,9 @@ def share_kept_by_chain_train(setup: Setup) -> float:
 
 
 BUDGETS = [
+    Budget("gain/20M-128", partial(gain_over_baseline, "20M", 128), "{:.2f}x", least=1.3),
+    Budget("gain/5M-64", partial(gain_over_baseline, "5M", 64), "{:.2f}x", least=1.4),
+    Budget("gain/cnn-128", partial(gain_over_baseline, "cnn", 128), "{:.2f}x", least=1.7),
     Budget("budget/torch-loss", torch_loss_over_call, "{:.0%}", most=1.1),
     Budget("budget/gpu-memory", peak_gigabytes, "{:.2f} GB", most=6),
     Budget("budget/gap-from-fp32", gap_from_fp32, "{:.2%}", most=0.02),

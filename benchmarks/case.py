@@ -24,6 +24,7 @@ class Setup:
     kaldi: Path | None  # the folder of Kaldi's programs
     device: Device
     scratch: Path
+    baseline: Path | None = None  # a checkout of version 0.1.0
 
     @cached_property
     def bytes_per_ms(self) -> float:

@@ -216,11 +216,11 @@ CASES = [
     *(Case(f"objective/{kind}", partial(objective, kind, "prepared"), 4, 10) for kind in EXAMPLES),
     *(Case(f"objective-call/{kind}", partial(objective, kind, "call"), 4, 10) for kind in EXAMPLES),
     Case("torch-loss/unconstrained", partial(objective, "unconstrained", "torch")),
-    Case("denominator/large", partial(denominator, "large", 128, 50), 4, 10),
+    Case("denominator/large", partial(denominator, "large", 128, 50), 6.5, 10),
     Case("denominator/large-64", partial(denominator, "large", 64, 50)),
     Case("denominator/small", partial(denominator, "small", 128, 50), 5, 12),
     Case("denominator/medium", partial(denominator, "medium", 128, 50), 5, 12),
     Case("denominator/wsj", partial(denominator, "wsj", 128, 700), 5, 12),
-    Case("denominator/xlarge", partial(denominator, "xlarge", 128, 50), 2.5, 8),
+    Case("denominator/xlarge", partial(denominator, "xlarge", 128, 50), 4, 8),
     Case("one-core/large-64", partial(denominator_on_one_core, "large", 64, 50), 6, 15, needs_gpu=False),
 ]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import vosk
 
-from chain.data.data_dir import DataDir
+from chain.data.data_dir import DataDir, Utterance
 from chain.decode.recognizer import Recognizer
 from chain.decode.transcripts import Word
 from chain.feat.audio import read_audio
@@ -49,6 +49,12 @@ def vosks(folder: Path) -> Recognise:
     return recognise
 
 
+def read_pieces(utterance: Utterance) -> tuple[list[np.ndarray], int]:
+    audio = read_audio(utterance.audio or "")
+    samples = audio.samples.round().clip(-32768, 32767).astype(np.int16)
+    return np.split(samples, range(PIECE, len(samples), PIECE)), audio.rate
+
+
 def alike(first: list[str], second: list[Word]) -> list[tuple[int, int]]:
     pairs = aligned_places(first, [word.text for word in second])
     return [(i, j) for i, j in pairs if min(i, j) >= 0 and first[i] == second[j].text]
@@ -60,10 +66,8 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="text, and wav.scp with a file for each utterance")
     parser.add_argument("--every", type=int, default=1, help="take every Nth utterance")
     args = parser.parse_args()
-    utterances, inputs, found = DataDir.read(args.data_dir).utterances[:: args.every], [], []
-    for audio in (read_audio(utterance.audio or "") for utterance in utterances):
-        samples = audio.samples.round().clip(-32768, 32767).astype(np.int16)
-        inputs.append((np.split(samples, range(PIECE, len(samples), PIECE)), audio.rate))
+    utterances = DataDir.read(args.data_dir).utterances[:: args.every]
+    inputs, found = list(map(read_pieces, utterances)), []
     references = [list(utterance.words or ()) for utterance in utterances]
     for name, recognise in (("Vosk", vosks(args.model_dir)), ("Recognizer", ours(args.model_dir))):
         recognise(*inputs[0])

@@ -1,0 +1,74 @@
+"""Whether Vosk finds words that `chain-add-words` was given only the spelling of.
+
+Random words of a data folder are taken out of the lexicon and the language model, and added to the export of
+the rest. The exit status is 1 if Vosk then finds under 70% as many of them as with the full model, or if its
+other errors rise by over 0.2 points.
+"""
+
+import argparse
+import random
+import sys
+from pathlib import Path
+
+from benchmarks.streaming import alike, read_pieces, vosks
+from chain.data.data_dir import DataDir
+from chain.decode.add_words import AddWordsOptions, add_words
+from chain.decode.export import ExportOptions, export
+from chain.experiment.folder import Experiment
+from chain.graph.hclg import GraphOptions, make_graph
+from chain.io.background import ordered_map
+from chain.io.text import write_lines
+from chain.lang.lexicon import Entry, read_lexicon
+from chain.lang.prepare_lang import LangOptions, prepare_lang
+from chain.text.scoring import count_errors
+from cudamatrix.threads import num_threads
+
+NUM_WORDS, LEAST_FOUND, MOST_RISE = 200, 0.7, 0.2
+
+
+def make_model(exp_dir: Path, entries: list[Entry], arpa: Path, folder: Path) -> Path:
+    """An export with a look-ahead graph of these words."""
+    model, opts = Experiment.open(exp_dir), GraphOptions(lookahead=True, remove_oov=True)
+    folder.mkdir(parents=True)
+    write_lines(lexicon := folder / "lexicon.txt", (" ".join([e.word, *e.phones]) for e in entries))
+    lang = prepare_lang(lexicon, folder / "lang", LangOptions(phone_symbol_table=model.path("phones")))
+    make_graph(lang, arpa, model.tree, model.transition_model, folder / "graph", opts, exp_dir)
+    export(exp_dir, folder / "graph", folder / "model", ExportOptions())
+    return folder / "model"
+
+
+def score(model: Path, data: DataDir, chosen: set[str]) -> tuple[int, float]:
+    """How often Vosk finds a chosen word, and all its other errors as a percentage of the other words."""
+    recognise, found, said, errors, total = vosks(model), 0, 0, 0, 0
+    results = ordered_map(lambda u: recognise(*read_pieces(u)), data.utterances, num_threads(), len(data))
+    for utterance, words in zip(data.utterances, results, strict=True):
+        reference = list(utterance.words or ())
+        found += sum(reference[place] in chosen for place, _ in alike(reference, words))
+        said, total = said + sum(word in chosen for word in reference), total + len(reference)
+        errors += count_errors(reference, [word.text for word in words])
+    others = 100 * (errors - (said - found)) / (total - said)
+    print(f"{model}: WER {100 * errors / total:.2f}; finds {found} of {said}; other errors {others:.2f}%")
+    return found, others
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("exp_dir", "lexicon", "arpa", "data_dir", "out_dir"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    data, entries = DataDir.read(args.data_dir), read_lexicon(args.lexicon)
+    spoken = {word for utterance in data.utterances for word in utterance.words or ()}
+    candidates = sorted(spoken & {entry.word for entry in entries})
+    chosen = set(random.Random(args.seed).sample(candidates, NUM_WORDS))
+    rest = [entry for entry in entries if entry.word not in chosen]
+    full = make_model(args.exp_dir, entries, args.arpa, args.out_dir / "full")
+    reduced = make_model(args.exp_dir, rest, args.arpa, args.out_dir / "reduced")
+    write_lines(words := args.out_dir / "words.txt", sorted(chosen))
+    add_words(reduced, words, added := args.out_dir / "added", AddWordsOptions())
+    (found_before, before), (found_after, after) = (score(model, data, chosen) for model in (full, added))
+    return int(found_after < LEAST_FOUND * found_before or after - before > MOST_RISE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
