@@ -6,8 +6,10 @@ other errors rise by over 0.2 points.
 """
 
 import argparse
+import math
 import random
 import sys
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.streaming import alike, read_pieces, vosks
@@ -56,10 +58,13 @@ def main() -> int:
     for name in ("exp_dir", "lexicon", "arpa", "data_dir", "out_dir"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--max-count", type=float, default=math.inf, help="take no word that is said more often"
+    )
     args = parser.parse_args()
     data, entries = DataDir.read(args.data_dir), read_lexicon(args.lexicon)
-    spoken = {word for utterance in data.utterances for word in utterance.words or ()}
-    candidates = sorted(spoken & {entry.word for entry in entries})
+    counts = Counter(word for utterance in data.utterances for word in utterance.words or ())
+    candidates = sorted({entry.word for entry in entries if 0 < counts[entry.word] <= args.max_count})
     chosen = set(random.Random(args.seed).sample(candidates, NUM_WORDS))
     rest = [entry for entry in entries if entry.word not in chosen]
     full = make_model(args.exp_dir, entries, args.arpa, args.out_dir / "full")

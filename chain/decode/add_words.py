@@ -35,7 +35,8 @@ from chain.text.sentences import read_sentences
 logger = logging.getLogger(__name__)
 
 _NUM_GUESSES, _LETTERS_OF_ONE_PHONE = 2, 3
-_LEAST_PROBABILITY, _MOST_PROBABILITY, _MOST_IN_ALL = 1e-4, 1e-3, 0.05
+_LEAST_PROBABILITY, _MOST_PROBABILITY, _MOST_IN_ALL = 3e-4, 3e-3, 0.1
+_BACKOFF_GAIN = 3  # an added word has no longer n-grams, so it always pays for backing off
 _LEAST_WEIGHT, _MOST_WEIGHT, _HELD_OUT = 0.05, 0.5, 10
 
 
@@ -47,7 +48,7 @@ class AddWordsOptions:
     )
     word_prob: float | None = option(
         None,
-        "The probability of each listed word. Default: 0.0001 to 0.001",
+        "The probability of each listed word. Default: 0.0003 to 0.003",
         above=0,
         maximum=0.5,
     )
@@ -238,7 +239,7 @@ def _probabilities(words: list[str], model: NgramModel, lexicon: dict[str, int])
     mass, summed = (
         np.bincount(lengths, np.exp(-costs) * term, MAX_PHONES_PER_WORD + 1) for term in (1, costs)
     )
-    typical = np.exp(-summed / np.maximum(mass, 1e-30)) * (mass > 1e-30)
+    typical = _BACKOFF_GAIN * np.exp(-summed / np.maximum(mass, 1e-30)) * (mass > 1e-30)
     least = max(_LEAST_PROBABILITY, np.exp(-np.median(costs)))
     chances = np.maximum(np.minimum(typical[[lexicon[word] for word in words]], _MOST_PROBABILITY), least)
     return chances * min(1, max(_MOST_IN_ALL, len(words) / (len(words) + len(model.words))) / chances.sum())

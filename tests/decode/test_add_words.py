@@ -132,7 +132,7 @@ def test_a_short_word_is_made_likelier_than_a_long_one(tmp_path):
     (tmp_path / "new.txt").write_text("ah AE\nattack AE T AE K T\n")
     add_words(tmp_path / "model", tmp_path / "new.txt", tmp_path / "out", AddWordsOptions())
     model = language_model(tmp_path / "out")
-    assert np.exp(-model.trie.cost[1 + model.ids(["ah", "attack"])]) == pytest.approx([1e-3, 1e-4], rel=1e-4)
+    assert np.exp(-model.trie.cost[1 + model.ids(["ah", "attack"])]) == pytest.approx([3e-3, 3e-4], rel=1e-4)
 
 
 def unigrams(words):
