@@ -7,13 +7,14 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from chain.experiment.metrics import ProgressRecord, read_metrics
 from chain.trainer.schedule import Schedule
-from support.tiny import flags
+from support.tiny import flags, train_tiny
 
 # chain-train, whose rank 1 gets a signal before its seventh step.
 SIGNALLED = """
@@ -75,7 +76,7 @@ def test_each_step_from_any_place_goes_to_one_rank(num_steps, num_ranks, period,
     assert {step for step in range(start + 1, num_steps + 1) if schedule.ends_round(step)} <= set(ends)
 
 
-def test_two_ranks_share_the_work_and_learn_as_one_does(two_ranks, tiny_experiment):
+def test_two_ranks_share_the_work(two_ranks, tiny_experiment):
     def frames(records):
         seconds = [0, *(record.seconds for record in records)]
         return sum(
@@ -85,9 +86,19 @@ def test_two_ranks_share_the_work_and_learn_as_one_does(two_ranks, tiny_experime
     ours, alone = rounds(two_ranks), rounds(tiny_experiment)
     assert [record.step for record in ours] == [record.step for record in alone]
     assert frames(ours) == pytest.approx(frames(alone))
-    gain = alone[-1].train_objective - alone[0].train_objective
-    assert ours[-1].train_objective == pytest.approx(alone[-1].train_objective, abs=gain / 4)
     assert (two_ranks / "final.mdl").read_bytes() != (tiny_experiment / "final.mdl").read_bytes()
+
+
+def test_two_ranks_learn_as_one_does(mpirun, two_ranks, tiny_corpus, tiny_experiment, tmp_path):
+    """On average over seeds, since one run of 60 steps varies by as much as the bound."""
+    runs = [(two_ranks, tiny_experiment)]
+    for seed in (1, 2):
+        mpirun(2, f"--srand={seed}", tiny_corpus.data, tiny_corpus.lang, folder := tmp_path / f"two{seed}")
+        runs.append((folder, train_tiny(tiny_corpus, tmp_path / f"one{seed}", srand=seed)))
+    ours, alone = np.mean(
+        [[[r.train_objective for r in rounds(run)] for run in pair] for pair in runs], axis=0
+    )
+    assert ours[-1] == pytest.approx(alone[-1], abs=(alone[-1] - alone[0]) / 4)
 
 
 def test_a_lost_rank_ends_the_job_which_resumes_exactly(mpirun, two_ranks, tiny_corpus, tmp_path):
