@@ -51,7 +51,7 @@ class CheckOptions:
 class CheckedData:
     """The usable utterances, and the front end with the MFCC settings of their features, if known.
 
-    copies: the perturbed copies of `data`, or `data` itself. The rest describes `data`.
+    copies: the utterances to use, perturbed if that was asked for. The rest describes `data`.
     """
 
     data: DataDir
@@ -99,6 +99,7 @@ def check_data(
         source = choose_source(data, front_end.mfcc, feature_dim, reader, origins, prefer_audio)
         data, front_end = source.data, dataclasses.replace(front_end, mfcc=source.mfcc)
         check_feature_dim(source.dim, feature_dim, front_end)
+        as_written, data = data, data if lang is None else _with_words_apart(data, lang)
         copies = perturb(data) if perturb and _can_perturb(data, front_end) else data
         problems = [*data.problems, *_absent(data)]
         reasons = [] if lang is None else _check_vocabulary(data, lang, opts.max_oov_rate)
@@ -124,11 +125,23 @@ def check_data(
     usable = {key: num_frames[key] for key in sorted(num_frames) if key not in skipped}
     copies = copies.subset(u.key for u in copies.utterances if u.source_key in usable)
     checksums = {key: checksums[key] for key in usable}
-    return CheckedData(data.subset(usable), copies, front_end, usable, source.dim, skipped, checksums)
+    return CheckedData(as_written.subset(usable), copies, front_end, usable, source.dim, skipped, checksums)
 
 
 def _can_perturb(data: DataDir, front_end: FrontEnd) -> bool:
     return not data.has_features and not isinstance(front_end.ivectors, IvectorArchive)
+
+
+def _with_words_apart(data: DataDir, lang: Lang) -> DataDir:
+    """A no-break space or the like parts two words, unless the lexicon has them as one."""
+
+    def apart(u: Utterance) -> Utterance:
+        if not u.words or "".join(u.words).isprintable():
+            return u
+        words = (part for word in u.words for part in ([word] if word in lang.words else word.split()))
+        return dataclasses.replace(u, words=tuple(words))
+
+    return dataclasses.replace(data, utterances=tuple(map(apart, data.utterances)))
 
 
 def _absent(data: DataDir) -> list[Problem]:

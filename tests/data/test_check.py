@@ -88,7 +88,7 @@ def test_many_problems_stop_the_run_with_all_of_them(messy, lang):
     [
         ("Café,", "such as Café,, match a known word (café) but for case or punctuation"),
         ("cafe\u0301", "(café) but for the Unicode form of its accents"),
-        ("café\u00a0café", r"'café\xa0café' (4)"),
+        ("café\u200bcafé", r"'café\u200bcafé' (4)"),
     ],
 )
 def test_words_that_only_look_known_are_explained(tmp_path, caplog, word, message):
@@ -102,6 +102,13 @@ def test_a_no_break_space_ends_a_key_unless_the_audio_has_it_too(tmp_path):
     files = {"wav.scp": ["u a.wav", "u\u202fPM b.wav"], "text": ["u\xa0one two", "u\u202fPM three"]}
     found = {u.key: u.words for u in DataDir.read(write_files(tmp_path, files)).utterances}
     assert found == {"u": ("one", "two"), "u\u202fPM": ("three",)}
+
+
+def test_a_no_break_space_parts_words_that_the_lexicon_does_not_join(tmp_path):
+    lexicon = write_files(tmp_path, {"lexicon.txt": ["a A", "b B", "b\xa0b B B"]}) / "lexicon.txt"
+    folder = write_files(audio_folder(tmp_path / "data", count=1), {"text": ["u00 a\xa0b b\xa0b"]})
+    (used,) = check(folder, lang=prepare_lang(lexicon, tmp_path / "lang")).copies.utterances
+    assert used.words == ("a", "b", "b\xa0b")
 
 
 def test_a_duplicate_key_alone_stops_the_run(tmp_path, caplog):
