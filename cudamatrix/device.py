@@ -46,6 +46,7 @@ class Device:
     num_multiprocessors = 0
     compute_capability = (0, 0)
     has_bfloat16 = False  # whether bfloat16 products run on tensor cores
+    has_boxes = False  # whether kernels may use kernels/boxes.cuh
 
     def __repr__(self) -> str:
         return self.name
@@ -62,12 +63,12 @@ class Device:
         """A contiguous copy of `host` on this device."""
         return np.array(host, order="C")
 
-    def stage(self, host: np.ndarray) -> Array:
+    def stage(self, *hosts: np.ndarray) -> list[Array]:
         """As `array`, for a background thread: it neither waits for queued work nor disturbs a capture.
 
-        Keep the result alive until the work that reads it is done. The CPU may return `host` itself.
+        Keep the results alive until the work that reads them is done. The CPU may return `hosts` themselves.
         """
-        return np.asarray(host, order="C")
+        return [np.asarray(host, order="C") for host in hosts]
 
     def to_host(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """A contiguous NumPy copy of `array`, once the current stream has finished. It may go into `out`."""

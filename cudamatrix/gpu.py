@@ -51,6 +51,8 @@ class Gpu(Device):
         self.shared_memory_per_block = attribute("MaxSharedMemoryPerBlockOptin")
         self.num_multiprocessors = attribute("MultiProcessorCount")
         self.has_bfloat16 = self.compute_capability >= (8, 0)
+        # An older NVRTC does not let our choice of architecture go before CuPy's.
+        self.has_boxes = self.compute_capability == (9, 0) and cupy.cuda.nvrtc.getVersion() >= (12, 9)
         # Streams that do not wait for the default stream, which other threads may use during a capture.
         stream = functools.partial(cupy.cuda.Stream, non_blocking=True)
         with self.selected():
@@ -66,14 +68,15 @@ class Gpu(Device):
             self.synchronize()
         return array
 
-    def stage(self, host: np.ndarray) -> Array:
+    def stage(self, *hosts: np.ndarray) -> list[Array]:
         with self.selected(), self._staging_stream:
-            pinned = self.pinned(host.shape, host.dtype)
-            pinned[...] = host
-            array = self.empty(host.shape, host.dtype)
-            self._upload(array, pinned)
+            copies = [self.pinned(host.shape, host.dtype) for host in hosts]
+            arrays = [self.empty(host.shape, host.dtype) for host in hosts]
+            for host, pinned, array in zip(hosts, copies, arrays, strict=True):
+                pinned[...] = host
+                self._upload(array, pinned)
             self.event().synchronize()
-        return array
+        return arrays
 
     def to_host(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         return array.get(out=out)

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 KERNELS = Path(__file__).parent / "kernels"
-NVRTC_OPTIONS = ("--std=c++17",)
 
 Define = int | float | str
 Extent = int | tuple[int, ...]
@@ -116,11 +115,16 @@ def _compile(source: str) -> Future[Any]:
 
     def on(gpu: int) -> Any:
         cupy.cuda.runtime.setDevice(gpu)
-        module = cupy.RawModule(code=source, options=NVRTC_OPTIONS)
+        module = cupy.RawModule(code=source, options=nvrtc_options(source))
         module.compile()
         return module
 
     return _compilers().submit(on, cupy.cuda.runtime.getDevice())
+
+
+def nvrtc_options(source: str) -> tuple[str, ...]:
+    """Warpgroup products need an architecture of their own."""
+    return ("--std=c++17", *["-arch=sm_90a"] * ("wgmma" in source))
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from cudamatrix.device import Device, select_device
 Examples = Iterable[tuple[str, ChainExample]]
 
 _READ_AHEAD = 4
-_PREPARERS = min(6, os.cpu_count() or 1)  # preparing a minibatch can take several times as long as its step
+_PREPARERS = min(3, os.cpu_count() or 1)  # more would only wait for the interpreter
 
 
 def read_chain_nnet(name: str) -> Nnet:

@@ -37,7 +37,8 @@ class Forward:
             times, matrices, run, output = self._program(
                 tuple(np.asarray(output_times).tolist()), num_sequences
             )
-            frames = select_frames(nnet, inputs, times, "the network's input")
+            selected = select_frames(nnet, inputs, times, "the network's input")
+            frames = {name: np.ascontiguousarray(values) for name, values in selected.items()}
             for name, values in frames.items():
                 device.upload(matrices[name], values)
             run()

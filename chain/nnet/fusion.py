@@ -1,16 +1,21 @@
-"""The pass that joins ReLU, batchnorm, dropout and the bypass sum of a layer into one `Activation`."""
+"""The passes that join a layer's ReLU, batchnorm, dropout, bypass sum and product into one `Activation`."""
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 
 from chain.nnet.buffers import View
 from chain.nnet.executor import Op
 from chain.nnet.expression import ABSENT, Expression
-from chain.nnet.ops.activation import Activation
+from chain.nnet.ops import wide_product
+from chain.nnet.ops.activation import Activation, ActivationBackward
+from chain.nnet.ops.basic import Product
 from chain.nnet.ops.combine import Combine
+from chain.nnet.ops.linear import SplicedProduct
 from chain.nnet.plan import Plan
+from cudamatrix.device import Device
 
 
 def fuse_activations(plan: Plan) -> Plan:
@@ -29,6 +34,21 @@ def fuse_activations(plan: Plan) -> Plan:
         if isinstance(op, Activation) and readers[op.target.buffer] == 1:
             open_ends[op.target] = op
     return replace(plan, ops=ops)
+
+
+def absorb_products(ops: list[Op], device: Device) -> list[Op]:
+    """Where it can, a pass of batchnorm takes over the product just before it. This comes last of all."""
+    absorbed = set()
+    for before, op in itertools.pairwise(ops if device.has_boxes else []):
+        product = before.as_product() if isinstance(before, SplicedProduct) else before
+        if isinstance(op, Activation | ActivationBackward) and isinstance(product, Product):
+            forward, given = (op, op.source) if isinstance(op, Activation) else (op.forward, op.deriv)
+            has_sums = forward.batchnorm and forward.batchnorm.batch is not None and forward.fold == 1
+            fits = product.transpose_b if op is forward else not (product.transpose_b or forward.mask)
+            if has_sums and fits and wide_product.suits(product, given, forward.source):
+                op.product = product
+                absorbed.add(before)
+    return [op for op in ops if op not in absorbed]
 
 
 def _join(first: Activation, second: Op) -> Activation | None:

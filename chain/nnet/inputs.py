@@ -23,7 +23,7 @@ class NnetInput:
 def select_frames(
     nnet: Nnet, inputs: Mapping[str, NnetInput], required_times: Mapping[str, np.ndarray], source: str
 ) -> dict[str, np.ndarray]:
-    """The required frames of each input node, as contiguous float32. `source` names `inputs` in messages."""
+    """The required frames of each input node, as float32. `source` names `inputs` in messages."""
     selected = {}
     for name, dim in nnet.input_dims().items():
         if name not in required_times:
@@ -48,5 +48,5 @@ def select_frames(
             )
         is_run = frames[-1] - frames[0] + 1 == len(frames)
         values = given.values[frames[0] : frames[-1] + 1] if is_run else given.values[frames]
-        selected[name] = np.ascontiguousarray(values, np.float32)
+        selected[name] = np.asarray(values, np.float32)
     return selected

@@ -13,6 +13,7 @@ from chain.nnet.buffers import FLOAT32, Buffer, View
 from chain.nnet.compiler import Mode, compile_forward
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import Launch, Op, in_turn
+from chain.nnet.fusion import absorb_products
 from chain.nnet.ops.preconditioner import MeasureEnergies
 from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
@@ -94,11 +95,11 @@ class Program:
                     row_weights=weights,
                 )
             )
-        first, rest = _split(plan.ops, plan.outputs[OUTPUT])
+        first, rest = (absorb_products(ops, device) for ops in _split(plan.ops, plan.outputs[OUTPUT]))
         forward = executor.bind([*backward.clearing, *first])
         matrices = values[OUTPUT], derivs.get(OUTPUT), posteriors
         chain = functools.partial(objective.run, numerators, *matrices, meanwhile=executor.bind(rest))
-        self._steps = in_turn(forward, chain, *xent, executor.bind(backward.ops))
+        self._steps = in_turn(forward, chain, *xent, executor.bind(absorb_products(backward.ops, device)))
         self._gradients = executor.bind(backward.gradients)
         self._measure = executor.bind([MeasureEnergies(backward.samples)])
         self._correlations = {kind: executor.bind(ops) for kind, ops in backward.correlations.items()}

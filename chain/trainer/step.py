@@ -142,8 +142,8 @@ class Trainer:
                     f"{_name(minibatch, sequence)}: '{name}' holds NaN or infinity; recompute or remove it"
                 )
         shape = Shape(numerators.num_sequences, numerators.num_frames, factor, numerators.capacity)
-        staged = {name: self.device.stage(values) for name, values in inputs.items()}
-        return Prepared(shape, staged, self.device.stage(numerators.data))
+        data, *staged = self.device.stage(numerators.data, *inputs.values())
+        return Prepared(shape, dict(zip(inputs, staged, strict=True)), data)
 
     def step(self, minibatch: Prepared, learning_rate: float | None = None) -> None:
         """Queue one update. A layer takes `learning_rate` times its factor, or else the model's rate."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cudamatrix.kernel import NVRTC_OPTIONS, kernel_source
+from cudamatrix.kernel import kernel_source, nvrtc_options
 
 ROOT = Path(__file__).parents[2]
 ADDED_BY_CUPY = "-ftz=true", "--device-as-default-execution-space"
@@ -21,9 +21,12 @@ def test_kernel_compiles(path):
     types = re.findall(r"#ifndef (\w+)\n#define \1 float\b", kernel_source(path))
     variants = [(oldest, {}), (90, {}), *([(90, dict.fromkeys(types, "bf16"))] if types else [])]
     for architecture, defines in variants:
-        program = nvrtc.createProgram(kernel_source(path, **defines), path.name, [], [])
+        source = kernel_source(path, **defines)
+        program = nvrtc.createProgram(source, path.name, [], [])
         try:
-            nvrtc.compileProgram(program, [*NVRTC_OPTIONS, *ADDED_BY_CUPY, f"-arch=sm_{architecture}"])
+            nvrtc.compileProgram(
+                program, [*nvrtc_options(source), *ADDED_BY_CUPY, f"-arch=sm_{architecture}"]
+            )
         except nvrtc.NVRTCError:
             pytest.fail(f"sm_{architecture}:\n{nvrtc.getProgramLog(program)}", pytrace=False)
         assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")

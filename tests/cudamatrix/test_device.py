@@ -21,7 +21,7 @@ def test_round_trips(device, dtype, shape):
     pinned[...] = host
     device.upload(uploaded, pinned)
     device.event().synchronize()
-    for array in device.array(host), uploaded, device.stage(np.asarray(host)):
+    for array in device.array(host), uploaded, *device.stage(np.asarray(host)):
         assert device_of(array) is device
         assert_array_equal(device.to_host(array), host, strict=True)
     assert not device.to_host(device.zeros(shape, dtype)).any()
@@ -87,7 +87,7 @@ def test_other_threads_may_allocate_and_stage_during_a_capture(gpu):
     def step():
         gpu.fill_zero(data[:2])
         with ThreadPoolExecutor(1) as pool:
-            staged.append(pool.submit(gpu.stage, host).result())
+            staged.extend(pool.submit(gpu.stage, host).result())
             pool.submit(gpu.pinned, 5_000_011).result()
         gpu.fill_zero(data[3:])
 

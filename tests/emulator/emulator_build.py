@@ -45,9 +45,7 @@ def _with_entries(source):
 
 
 def _library(source, prepare, flags, mode):
-    headers = [
-        (HERE / name).read_text() for name in ("shim.h", "tensor_cores.h", "runtime.h", "emulator_build.py")
-    ]
+    headers = [path.read_text() for path in (*sorted(HERE.glob("*.h")), Path(__file__))]
     path = CACHE / f"{hashlib.sha256(repr((source, headers)).encode()).hexdigest()[:32]}.so"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

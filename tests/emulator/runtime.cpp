@@ -17,12 +17,12 @@ namespace {
 constexpr int STACK_BYTES = 65536 + 192;  // not a power of two, so that stacks use different cache sets
 constexpr int SHARED_BYTES = 232448, GUARD_BYTES = 1024;
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, POLLING, DONE };
 struct Context { void *stack, *frame, *resume; };
 struct Fiber { Context context; State state; uint3 index; unsigned mask; Word value; };
 
 alignas(64) char stacks[1024][STACK_BYTES];
-alignas(128) unsigned char dynamic_shared[SHARED_BYTES + GUARD_BYTES];
+alignas(1024) unsigned char dynamic_shared[SHARED_BYTES + GUARD_BYTES];
 Fiber fibers[1024], *current;
 Context scheduler;
 Word exchanged[32][33];
@@ -95,6 +95,9 @@ void run_block(int threads, bool reverse) {
       run_warp(fibers + first, threads - first < 32 ? threads - first : 32, reverse);
     }
     votes = {0, 0};
+    for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber)
+      if (fiber->state == POLLING) fiber->state = READY, ++votes.all;
+    if (votes.all) continue;
     for (Fiber* fiber = fibers; fiber < fibers + threads && !*failure; ++fiber) {
       if (fiber->state == AT_WARP_BARRIER) strcpy(failure, "a warp operation waits for a lane that never comes");
       if (fiber->state == AT_BLOCK_BARRIER) fiber->state = READY, votes.yes += fiber->value, ++votes.all;
@@ -132,6 +135,8 @@ const Word* emulator_exchange(unsigned mask, Word value) {
   suspend(AT_WARP_BARRIER);
   return exchanged[current->value];
 }
+
+void emulator_yield() { suspend(POLLING); }
 
 void emulator_fail(const char* message) {
   snprintf(failure, sizeof failure, "%s, in block (%u, %u, %u), thread (%u, %u, %u)", message, blockIdx.x,
@@ -177,6 +182,12 @@ int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* card, int index) { return *card = index, 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+
+// A map holds the address, columns, rows and bytes to a row.
+int cuTensorMapEncodeTiled(Word* map, int, int, Word address, const Word* sizes, const Word* stride) {
+  map[0] = address, map[1] = sizes[0], map[2] = sizes[1], map[3] = *stride;
+  return Word(map) % 64 || address % 16 || *stride % 16 || !sizes[0] || !sizes[1];
+}
 
 // cuBLAS. A handle holds its stream and workspace; products go to `emulator_gemm`, which Python sets.
 struct Handle { long stream, workspace; };

@@ -24,6 +24,8 @@ extern void* emulator_dynamic_shared;
 emulator::Votes emulator_block_barrier(bool vote);
 // Waits for the live lanes of `mask`. Returns each lane's value, and at [32] the mask of the lanes that came.
 const emulator::Word* emulator_exchange(unsigned mask, emulator::Word value);
+// Lets the block's other threads run.
+void emulator_yield();
 [[noreturn]] void emulator_fail(const char* message);
 }
 #pragma GCC visibility pop

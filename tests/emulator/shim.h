@@ -41,6 +41,12 @@ template <typename To, typename From> To bits(From from) {
   return to;
 }
 
+template <typename T> T unaligned(const void* p) {
+  T value;
+  __builtin_memcpy(&value, p, sizeof value);
+  return value;
+}
+
 template <typename T> constexpr int kind = __is_class(T) ? 'V' : 'i';
 template <typename T> constexpr int kind<T*> = 'p';
 template <> constexpr int kind<float> = 'f';
@@ -50,7 +56,7 @@ template <auto kernel> struct Caller;
 template <typename... A, void (*kernel)(A...)> struct Caller<kernel> {
   static constexpr int signature[] = {int(sizeof(A)) << 8 | kind<A>..., 0};
   template <int... I> static void call(void** values) {
-    if constexpr (sizeof...(I) == sizeof...(A)) kernel(*static_cast<A*>(values[I])...);
+    if constexpr (sizeof...(I) == sizeof...(A)) kernel(unaligned<A>(values[I])...);
     else call<I..., sizeof...(I)>(values);
   }
 };
@@ -178,3 +184,4 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 
 #include "tensor_cores.h"
+#include "boxes.h"

@@ -47,10 +47,10 @@ def test_narrow_products(device, shapes):
     check_products(device, shapes, BFLOAT16 if device.is_gpu else np.float32)
 
 
-@pytest.mark.parametrize("shared_memory", [101376, 232448])
-def test_wide_products_and_long_ones_in_runs(gpu, monkeypatch, shared_memory):
-    monkeypatch.setattr(gpu, "shared_memory_per_block", min(shared_memory, gpu.shared_memory_per_block))
-    check_products(gpu, [(70, 328, 340), (1500, 72, 90), (17, 360, 356)], BFLOAT16)
+@pytest.mark.parametrize("has_boxes", [False, True])
+def test_wide_products_and_long_ones_in_runs(gpu, monkeypatch, has_boxes):
+    monkeypatch.setattr(gpu, "has_boxes", has_boxes and gpu.has_boxes)
+    check_products(gpu, [(70, 328, 340), (1500, 72, 90), (17, 360, 356), (9, 400, 392)], BFLOAT16)
 
 
 @pytest.mark.parametrize("rows, cols, rank", [(1, 8, 8), (300, 72, 24), (45, 40, 96), (45, 13, 8)])

@@ -3,7 +3,7 @@
 // Each direction is two passes: column sums, then the elementwise formula. A block owns TILE columns of a run of
 // rows, and a thread WIDTH of those columns in every DOWN-th row. The last block of a tile to finish its sums
 // adds up those of all blocks, in a fixed order, so results repeat and need no launch of their own.
-#include "common.cuh"
+#include "coefficients.cuh"
 
 #ifndef ELEMENT
 #define ELEMENT bf16
@@ -23,8 +23,6 @@ using T = ELEMENT;
 constexpr int THREADS = 256, ACROSS = TILE / WIDTH, DOWN = THREADS / ACROSS;
 constexpr int SUM_BLOCKS = 3;  // on a multiprocessor, in the passes that sum
 constexpr int UNROLL = 4;
-enum { MEAN, SCALE, INVERSE_VARIANCE, REPAIR, MEAN_DERIV, SLOPE };  // rows of `coefficients`
-enum { COUNT, FIRST, SECOND };                                      // rows of a component's statistics
 
 struct Activation {
   const T* source;
@@ -34,13 +32,6 @@ struct Activation {
   int source_stride, mask_stride;
   int rows, cols, rows_per_frame, fold;
   float floor;  // 0 with a ReLU, else minus infinity
-  int unused;
-};
-
-struct Statistics {
-  double *relu_batch, *batchnorm_batch;  // written, unless null
-  const double *relu_running, *batchnorm_running;
-  float epsilon, target_rms, lower_threshold, upper_threshold, repair_scale;
   int unused;
 };
 
@@ -68,8 +59,6 @@ __device__ __forceinline__ Packet fetch_mask(const Activation& a, int frame, int
   const int sequences = a.rows_per_frame / a.fold;
   return fetch(a.mask, a.mask_stride, a.mask_frames[frame] * sequences + row_in_frame / a.fold, col);
 }
-
-__device__ __forceinline__ float rectify(float x, float floor) { return x < floor ? floor : x; }  // keeps NaN
 
 // This thread's first column in a tile. The threads that are left over from whole rows get one past the matrix.
 __device__ __forceinline__ int own_col(const Activation& a, int tile) {
@@ -156,34 +145,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
         if (r > 0) sums[2][j] += 1;
       }
   });
-  const int col = min(blockIdx.x * TILE + threadIdx.x, a.cols - 1);
-  auto at = [&](int row) { return row * a.cols + col; };
-  double totals[3], seen = 0, seen_active = 0;  // loaded now, since the last block's work is waited for
-  if (s.relu_batch) seen = s.relu_running[at(COUNT)], seen_active = s.relu_running[at(SECOND)];
-  if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
-
-  float repair = 0;
-  if (s.relu_batch) {
-    s.relu_batch[at(COUNT)] = rows, s.relu_batch[at(FIRST)] = totals[0], s.relu_batch[at(SECOND)] = totals[2];
-    const double active = (totals[2] + seen_active) / (rows + seen);
-    repair = active <= s.lower_threshold ? s.repair_scale : active > s.upper_threshold ? -s.repair_scale : 0.0f;
-  }
-  double count = 0, sum = 0, squares = 0;
-  if (s.batchnorm_batch) {
-    s.batchnorm_batch[at(COUNT)] = count = rows;
-    s.batchnorm_batch[at(FIRST)] = sum = totals[0];
-    s.batchnorm_batch[at(SECOND)] = squares = totals[1];
-  } else if (s.batchnorm_running) {
-    count = s.batchnorm_running[at(COUNT)];
-    sum = s.batchnorm_running[at(FIRST)], squares = s.batchnorm_running[at(SECOND)];
-  }
-  const double mean = count > 0 ? sum / count : 0.0;
-  const double variance = count > 0 ? fmax(squares / count - mean * mean, 0.0) + s.epsilon : 1.0;
-  a.coefficients[at(MEAN)] = mean;
-  a.coefficients[at(SCALE)] = s.target_rms / sqrt(variance);
-  a.coefficients[at(INVERSE_VARIANCE)] = 1 / variance;
-  a.coefficients[at(REPAIR)] = repair;
-  a.coefficients[at(MEAN_DERIV)] = a.coefficients[at(SLOPE)] = 0;
+  const ForwardColumn column(s, a.coefficients, a.cols, blockIdx.x * TILE + threadIdx.x);
+  double totals[3];
+  if (sum_columns(sums, a.cols, partials, arrivals, totals)) column.finish(totals, rows);
 }
 
 // The rows and columns of one block of an elementwise pass. blockIdx.x counts tiles, then parts of a frame,
@@ -271,12 +235,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, SUM_BLOCKS)
       }
     }
   });
-  const float inverse_variance = a.coefficients[INVERSE_VARIANCE * a.cols + min(blockIdx.x * TILE + threadIdx.x, a.cols - 1)];
+  const BackwardColumn column(a.coefficients, a.cols, blockIdx.x * TILE + threadIdx.x);
   double totals[2];
-  if (!sum_columns(sums, a.cols, partials, arrivals, totals)) return;
-  float* coefficients = a.coefficients + blockIdx.x * TILE + threadIdx.x;
-  coefficients[MEAN_DERIV * a.cols] = totals[0] / a.rows;
-  coefficients[SLOPE * a.cols] = totals[1] / a.rows * inverse_variance;
+  if (sum_columns(sums, a.cols, partials, arrivals, totals)) column.finish(totals, a.rows);
 }
 
 // `target` may be a.source or `deriv`: a thread reads its elements before it writes them.

@@ -31,6 +31,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 3) project(const
   float energy = 0, removed = 0;
   for (int first = (part.index * WARPS + threadIdx.x / WARP_SIZE) * 32; first < p.rows; first += part.count * WARPS * 32) {
     const int row = first + lane / 4;
+#ifdef __CUDA_ARCH__
+    for (int col = 0; col < p.cols && first + lane < p.rows; col += 32)  // so that only the first load waits for memory
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(p.x + (long long)(first + lane) * p.x_stride + col));
+#endif
     const bf16* x = p.x + (long long)row * p.x_stride + own_col;
     for (int direction = 0; direction < p.rank; direction += 8 * TILES) {
       const bf16* w = p.directions + (direction + lane / 4) * p.directions_stride + own_col;

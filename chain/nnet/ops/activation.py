@@ -13,6 +13,8 @@ almost always are. Kaldi applies twice the nudge on a random half of the minibat
 
 The natural gradient needs the squared norms of y and dx, so both passes can record the norms of their
 patches.
+
+On Hopper, a pass may take over the `product` that gives it x or dy, which then finds the sums over rows too.
 """
 
 from __future__ import annotations
@@ -28,6 +30,7 @@ from chain.nnet.executor import Executor, Launch, Op
 from chain.nnet.expression import Piece
 from chain.nnet.ops import activation_cpu, activation_gpu
 from chain.nnet.ops.activation_operands import NUM_COEFFICIENTS, BatchNorm, Operands, Rectifier
+from chain.nnet.ops.basic import Product
 from cudamatrix.maximum_grad import add_maximum_grad
 
 
@@ -51,6 +54,7 @@ class Activation(Op):
     mask: Mask | None = None
     bypass: Piece | None = None
     norms: Buffer | None = None
+    product: Product | None = None
 
     def __post_init__(self) -> None:
         self.target.folded(self.fold)
@@ -71,9 +75,10 @@ class Activation(Op):
         patches = activation_gpu.patches_per_frame(self.num_sequences * self.fold, self.coefficients.cols)
         return Buffer(self.source.rows // self.num_sequences, patches, FLOAT32)
 
-    def operands(self, executor: Executor, target: View, norms: Buffer | None) -> Operands:
+    def operands(self, executor: Executor, op: Activation | ActivationBackward) -> Operands:
+        """Of this pass or its backward one."""
         return Operands(
-            target=executor.matrix(target.folded(self.fold)),
+            target=executor.matrix(op.target.folded(self.fold)),
             source=executor.matrix(self.source.folded(self.fold)),
             coefficients=executor.array(self.coefficients.whole),
             rows_per_frame=self.num_sequences * self.fold,
@@ -82,12 +87,13 @@ class Activation(Op):
             batchnorm=self.batchnorm,
             mask=executor.matrix(self.mask.values) if self.mask else None,
             mask_frames=self.mask.frames if self.mask else np.zeros(1, int),
-            norms=executor.matrix(norms.whole) if norms else None,
+            norms=executor.matrix(op.norms.whole) if op.norms else None,
+            product=op.product,
         )
 
     def bind(self, executor: Executor) -> Launch:
         backend = activation_gpu if executor.device.is_gpu else activation_cpu
-        operands = self.operands(executor, self.target, self.norms)
+        operands = self.operands(executor, self)
         if self.bypass is None:
             return backend.forward(executor, operands, None, np.zeros(1, int), 0.0)
         bypass = executor.matrix(self.bypass.source)
@@ -102,6 +108,7 @@ class ActivationBackward(Op):
     deriv: View
     forward: Activation
     norms: Buffer | None = None
+    product: Product | None = None
 
     def __post_init__(self) -> None:
         self.target.folded(self.forward.fold)
@@ -113,7 +120,7 @@ class ActivationBackward(Op):
     def bind(self, executor: Executor) -> Launch:
         backend = activation_gpu if executor.device.is_gpu else activation_cpu
         deriv = executor.matrix(self.deriv.folded(self.forward.fold))
-        return backend.backward(executor, self.forward.operands(executor, self.target, self.norms), deriv)
+        return backend.backward(executor, self.forward.operands(executor, self), deriv)
 
 
 @dataclass(eq=False)

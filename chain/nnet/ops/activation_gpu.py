@@ -7,6 +7,7 @@ import numpy as np
 
 from chain.nnet.buffers import VECTOR, padded
 from chain.nnet.executor import KERNELS, Executor, Launch, address, in_turn
+from chain.nnet.ops import wide_product
 from chain.nnet.ops.activation_operands import BatchNorm, Operands, Rectifier
 from cudamatrix.device import Array
 from cudamatrix.kernel import Kernel, c_type, ceil_div, load_kernel, vector_width
@@ -43,8 +44,11 @@ def forward(
     settings = norm.epsilon, norm.target_rms, relu.lower_threshold, relu.upper_threshold, relu.repair_scale
     rows = operands.source.num_rows if operands.gathers_statistics else 0
     frames = executor.device.array(bypass_frames.astype(np.int32))
+    statistics = np.array((pointers, settings, 0), _STATISTICS)
     return in_turn(
-        launcher.sums("gather_statistics", rows, np.array((pointers, settings, 0), _STATISTICS), rows),
+        wide_product.bind(executor, operands, statistics)
+        if operands.product
+        else launcher.sums("gather_statistics", rows, statistics, rows),
         launcher.elementwise("activate", *_strided(bypass), frames, float(bypass_scale)),
     )
 
@@ -52,6 +56,8 @@ def forward(
 def backward(executor: Executor, operands: Operands, deriv: CuMatrix) -> Launch:
     launcher = _Launcher(executor, operands, deriv)
     elementwise = launcher.elementwise("backpropagate", *_strided(deriv))
+    if operands.product:
+        return in_turn(wide_product.bind(executor, operands), elementwise)
     if not operands.uses_batch_statistics:
         return elementwise
     return in_turn(launcher.sums("gather_derivs", deriv.num_rows, *_strided(deriv)), elementwise)

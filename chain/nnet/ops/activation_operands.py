@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chain.nnet.ops.basic import Product
 from cudamatrix.device import Array
 from cudamatrix.matrix import CuMatrix
 
@@ -41,6 +42,7 @@ class Operands(NamedTuple):
     mask: CuMatrix | None
     mask_frames: np.ndarray
     norms: CuMatrix | None
+    product: Product | None
 
     @property
     def num_frames(self) -> int:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 from chain.nnet.buffers import View, padded
 from chain.nnet.executor import Executor, Launch, Op
 from chain.nnet.expression import Expression
+from chain.nnet.ops.basic import Product
 from chain.nnet.parameters import Layer
-from cudamatrix.matrix import CuMatrix
 
 
 @dataclass(eq=False)
@@ -24,9 +23,11 @@ class SplicedProduct(Op):
         return [self.source]
 
     def bind(self, executor: Executor) -> Launch:
-        return _bind(
-            executor, self.target, self.source, CuMatrix(self.layer.operand[:, : self.layer.shape.stride])
-        )
+        return self.as_product().bind(executor)
+
+    def as_product(self) -> Product:
+        weights = self.layer.operand[:, : self.layer.shape.stride]
+        return Product(self.target, self.source, weights, transpose_b=True)
 
 
 @dataclass(eq=False)
@@ -45,7 +46,8 @@ class PartialProducts(Op):
         return [self.source]
 
     def bind(self, executor: Executor) -> Launch:
-        return _bind(executor, self.target, self.source, CuMatrix(self.layer.operand[: self.target.cols]))
+        weights = self.layer.operand[: self.target.cols]
+        return Product(self.target, self.source, weights, transpose_b=True).bind(executor)
 
     @property
     def partial_cols(self) -> int:
@@ -62,8 +64,3 @@ class PartialProducts(Op):
             self.target.row_range(run.start, len(run)).col_range(first_col + k * padded(cols), cols)
             for k, run in enumerate(self.runs)
         ]
-
-
-def _bind(executor: Executor, target: View, source: View, weights: CuMatrix) -> Launch:
-    operands = 1.0, executor.matrix(source), weights, 0.0
-    return partial(executor.matrix(target).add_mat_mat, *operands, transpose_b=True, tf32=executor.tf32)

@@ -1,4 +1,4 @@
-"""All of a step's products that sum over its frames, A' B, in one launch.
+"""All of a step's products that sum over its frames, A' B. On Hopper they are one launch.
 
 One such product has too few tiles to fill a card, unless they are so small that fetching bounds them. Those
 of all layers together fill it with large tiles. Long tiles are cut into runs of rows and go first, so that
@@ -18,18 +18,23 @@ import numpy as np
 from chain.nnet.buffers import VECTOR, padded
 from chain.nnet.executor import KERNELS, Executor, Launch, Op, address, in_turn, upload_records
 from chain.nnet.ops.basic import Product, Together, suits_tensor_cores
+from cudamatrix.boxes import BOX, TENSOR_MAP, most_boxes, shared_bytes, tensor_map
 from cudamatrix.kernel import ceil_div, load_kernel
 from cudamatrix.matrix import CuMatrix
 
-# As in kernels/outer_products.cu. A width counts columns in 32s.
-_THREADS, _STAGES, _HEIGHT, _MAX_WIDTH = 256, 3, 128, 11
-_TILE = np.dtype([("pointers", "u8", 5), ("strides", "i4", 4), ("sizes", "i4", 6)])
-_ROWS_TO_START = 300  # what a tile costs besides its rows, and again if it has partials
+# As in kernels/outer_products.cu
+_THREADS, _HEIGHT, _MAX_BOXES = 256, 2 * BOX, 5
+_TILE = np.dtype([("pointers", "u8", 5), ("place", "i4", 5), ("sizes", "i4", 7)])
+_ROWS_TO_START = 400  # what a tile costs besides its rows, and again if it has partials
 
 
 class _Tile(NamedTuple):
-    pointers: tuple[int, int, int]
-    strides: tuple[int, int, int, int]
+    """`maps` are the places of A and B in a list."""
+
+    maps: tuple[int, int]
+    c: int
+    c_steps: tuple[int, int]
+    first_cols: tuple[int, int]
     rows: int
     a_cols: int
     b_cols: int
@@ -37,12 +42,12 @@ class _Tile(NamedTuple):
 
     @property
     def row_cost(self) -> float:
-        return self.width + 2  # fetching A is about two widths' work
+        return max(self.width, 6)  # below that, fetching A takes longer
 
     def runs(self, most_cost: float) -> range:
         """Their first rows."""
         count = ceil_div(int(self.rows * self.row_cost), int(most_cost) + 1)
-        return range(0, self.rows, padded(ceil_div(self.rows, count), 64))
+        return range(0, self.rows, padded(ceil_div(self.rows, count), BOX))
 
 
 @dataclass(eq=False)
@@ -53,60 +58,64 @@ class OuterProducts(Op):
 
     def bind(self, executor: Executor) -> Launch:
         tiles, others = [], []
+        factors: list[CuMatrix] = []
         for product in self.products:
             c, a, b = map(executor.matrix, (product.target, product.a, product.b))
-            if product.transpose_a and not product.transpose_b and all(map(suits_tensor_cores, (a, b))):
-                tiles += _tiles(c, a, b)
+            is_plain = product.transpose_a and not product.transpose_b
+            if executor.device.has_boxes and is_plain and all(map(suits_tensor_cores, (a, b))):
+                tiles += _tiles(c, a, b, factors)
             else:
                 others.append(product)
-        return in_turn(*([_launch(executor, tiles)] if tiles else []), Together(others).bind(executor))
+        own = [_launch(executor, tiles, factors)] if tiles else []
+        return in_turn(*own, Together(others).bind(executor))
 
 
-def _tiles(c: CuMatrix, a: CuMatrix, b: CuMatrix) -> list[_Tile]:
+def _tiles(c: CuMatrix, a: CuMatrix, b: CuMatrix, factors: list[CuMatrix]) -> list[_Tile]:
     """Of C or of its transpose, so that the wider operand is the one that is read only once."""
     a, b, steps = (a, b, (c.stride, 1)) if a.num_cols >= b.num_cols else (b, a, (1, c.stride))
-    width = ceil_div(b.num_cols, 32 * ceil_div(b.num_cols, 32 * _MAX_WIDTH))
+    factors += a, b
+    boxes = max(1, ceil_div(b.num_cols - VECTOR, BOX))
+    span = BOX * ceil_div(boxes, ceil_div(boxes, _MAX_BOXES))
+    starts = range(0, boxes * BOX, span)
     return [
         _Tile(
-            (address(a) + 2 * i, address(b) + 2 * j, address(c) + 4 * (i * steps[0] + j * steps[1])),
-            (a.stride, b.stride, *steps),
+            (len(factors) - 2, len(factors) - 1),
+            address(c) + 4 * (i * steps[0] + j * steps[1]),
+            steps,
+            (i, j),
             a.num_rows,
             min(_HEIGHT, a.num_cols - i),
-            min(32 * width, b.num_cols - j),
-            width,
+            end - j,
+            2 * (span // BOX) + (end - j > span),
         )
-        for j in range(0, b.num_cols, 32 * width)
+        for j, end in zip(starts, [*starts[1:], b.num_cols], strict=True)
         for i in range(0, a.num_cols, _HEIGHT)
     ]
 
 
-def _launch(executor: Executor, tiles: list[_Tile]) -> Launch:
+def _launch(executor: Executor, tiles: list[_Tile], factors: list[CuMatrix]) -> Launch:
     tiles = _with_few_widths(tiles)
     device, widths = executor.device, {tile.width for tile in tiles}
-    step_bytes = 2 * 16 * _STAGES * (_HEIGHT + 32 * max(widths) + 2 * VECTOR)
-    blocks = 2 if max(widths) <= 3 else 1
-    steps = max(1, min(4, (device.shared_memory_per_block // blocks - 1024) // step_bytes))
-    most_cost = _best_cut(tiles, blocks * device.num_multiprocessors)
-
+    most_cost = _best_cut(tiles, device.num_multiprocessors)
+    maps = upload_records(device, np.concatenate([*map(tensor_map, factors)]))
     arrivals, records = device.zeros(len(tiles), np.uint32), []
     for index, tile in enumerate(tiles):
-        runs, (a, b, c) = tile.runs(most_cost), tile.pointers
-        partials = executor.allocate(len(runs) * _HEIGHT * 32 * tile.width).data.ptr if len(runs) > 1 else 0
+        runs, cols = tile.runs(most_cost), tile.width // 2 * BOX + VECTOR
+        partials = executor.allocate(len(runs) * _HEIGHT * cols).data.ptr if len(runs) > 1 else 0
+        a, b = (maps.data.ptr + TENSOR_MAP.itemsize * number for number in tile.maps)
         for run, row in enumerate(runs):
-            starts = a + 2 * row * tile.strides[0], b + 2 * row * tile.strides[1]
-            rows = min(runs.step, tile.rows - row)
-            sizes = rows, tile.a_cols, tile.b_cols, tile.width, run, len(runs)
-            record = (*starts, c, partials, arrivals.data.ptr + 4 * index), tile.strides, sizes
+            sizes = min(runs.step, tile.rows - row), tile.a_cols, tile.b_cols, tile.width, run, len(runs), 0
+            pointers = a, b, tile.c, partials, arrivals.data.ptr + 4 * index
+            record = pointers, (*tile.c_steps, row, *tile.first_cols), sizes
             # Tiles that read the same rows stay together, and share them in the cache.
-            records.append((-runs.step * tile.row_cost, starts[1], record))
+            records.append((-runs.step * tile.row_cost, b, row, record))
     table = upload_records(device, np.array([record for *_, record in sorted(records)], _TILE))
     defines = {"WIDTHS": sum(1 << width for width in widths), "WIDEST": max(widths)}
-    kernel = load_kernel(
-        KERNELS / "outer_products.cu", "outer_products", STEPS=steps, BLOCKS=blocks, **defines
-    )
+    boxes = most_boxes(device)
+    kernel = load_kernel(KERNELS / "outer_products.cu", "outer_products", MOST_BOXES=boxes, **defines)
 
-    def launch(_keep_alive: object = arrivals) -> None:
-        kernel(len(records), _THREADS, table, shared_bytes=steps * step_bytes)
+    def launch(_keep_alive: object = (arrivals, maps)) -> None:
+        kernel(len(records), _THREADS, table, shared_bytes=shared_bytes(boxes))
 
     return launch
 

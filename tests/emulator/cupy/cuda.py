@@ -28,6 +28,7 @@ runtime = SimpleNamespace(
     setDevice=lambda index: None,
     streamCaptureModeRelaxed=2,
 )
+nvrtc = SimpleNamespace(getVersion=lambda: (13, 0))
 
 
 class Device:
