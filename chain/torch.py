@@ -226,9 +226,9 @@ class _Function(torch.autograd.Function):
             raise OptionError("ChainLoss has no second derivative; call backward without create_graph")
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
-        (lender, head, derivs), ctx.pending = ctx.pending, None
+        (lender, (_, *derivs), lent), ctx.pending = ctx.pending, None
         with lender.running():
-            ctx.loss.backward(*map(lender.array, (gradient, head, *derivs)))
+            ctx.loss.backward(lender.array(gradient), *lent)
         return *derivs, None, None, None
 
 
@@ -239,8 +239,9 @@ def _evaluate(
     lender = _Cpu() if output.is_cpu else _Cuda(output.device)
     derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
     head = lender.send(loss.head(supervision, lender.outgoing))
+    lent = [*map(lender.array, (head, *derivs))]
     with lender.running():
-        objective = loss.start(lender.allocate, *map(lender.array, (head, output, *derivs)))
+        objective = loss.start(lender.allocate, lender.array(output), *lent)
         if isinstance(supervision, _PackedSupervision):
             batch = supervision.packed.copy(supervision.weight, lender.outgoing)
         else:
@@ -249,7 +250,7 @@ def _evaluate(
         value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
         tensors = lender.send(batch.data), xent_output, value, totals
         loss.finish(objective, batch.capacity, lender.allocate, *map(lender.array, tensors))
-    ctx.pending = lender, head, derivs
+    ctx.pending = lender, (head, *derivs), lent
     return value, totals
 
 

@@ -41,7 +41,7 @@ class Loss(NamedTuple):
         return make_head(lengths, self.shape.num_frames, weight, -1 / (expected or 1), empty)
 
     def start(
-        self, allocate: Callable[..., Array], head: Array, output: Array, *derivs: Array | None
+        self, allocate: Callable[..., Array], output: Array, head: Array, *derivs: Array | None
     ) -> EagerObjective:
         """Queue the denominator. derivs: by the two outputs."""
         deriv, xent_deriv = (None if array is None else self._matrix(array) for array in derivs)

@@ -42,7 +42,8 @@ def load_batches(dataset, device):
 
 def train(model, criterion, batches, epochs, seed):
     sampler = DistributedSampler(batches, RANKS, RANK, seed=seed)
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, weight_decay=WEIGHT_DECAY, fused=True)
     steps, started = epochs * len(sampler), time.monotonic()
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, pct_start=0.15)
     for epoch in range(epochs):
@@ -53,7 +54,7 @@ def train(model, criterion, batches, epochs, seed):
             output, xent_output = model(features, lengths, masked=epoch >= UNMASKED * epochs)
             optimizer.zero_grad()
             criterion(output, supervision, xent_output).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimizer.step()
             schedule.step()
             totals = totals + criterion.totals  # on the device, so that no step waits for it
