@@ -62,7 +62,8 @@ def network_xconfig(interface: Interface, recipe: Recipe, opts: TrainOptions) ->
     if recipe.convolution and not has_bands(interface.mfcc):
         raise OptionError("--convolution needs mel bands, so MFCCs with known settings; leave it out")
     body = _convolutional_body if recipe.convolution else _plain_body
-    return "\n".join([*_input_layers(interface, opts), *body(interface, recipe), *_outputs(recipe, opts)])
+    inputs = _input_layers(interface, recipe, opts)
+    return "\n".join([*inputs, *body(interface, recipe), *_outputs(recipe, opts)])
 
 
 def new_network(xconfig: str, interface: Interface, opts: TrainOptions) -> Nnet:
@@ -114,7 +115,7 @@ def _numbered_text(opts: TrainOptions) -> str:
     return "\n".join(lines.get(number, "") for number in range(1, max(lines, default=0) + 1))
 
 
-def _input_layers(interface: Interface, opts: TrainOptions) -> list[str]:
+def _input_layers(interface: Interface, recipe: Recipe, opts: TrainOptions) -> list[str]:
     mfcc = interface.mfcc
     lines = ["input name=ivector dim=$ivector_dim"] if interface.ivector_dim else []
     lines.append("input name=input dim=$feat_dim")
@@ -126,8 +127,8 @@ def _input_layers(interface: Interface, opts: TrainOptions) -> list[str]:
     lines.append("batchnorm-component name=batchnorm0")
     if has_bands(mfcc) and opts.spec_augment:
         lines.append(
-            f"spec-augment-layer name=spec-augment freq-max-proportion={opts.freq_mask:g} "
-            f"time-zeroed-proportion={opts.time_mask:g} time-mask-max-frames=20"
+            f"spec-augment-layer name=spec-augment freq-max-proportion={recipe.freq_mask:g} "
+            f"time-zeroed-proportion={recipe.time_mask:g} time-mask-max-frames=20"
         )
     return lines
 

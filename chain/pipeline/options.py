@@ -109,8 +109,12 @@ class TrainOptions:
     speed_perturb: bool = option(True, "Train on the audio at speeds 0.9, 1 and 1.1")
     volume_perturb: bool = option(True, "Give each copy of an utterance a random volume")
     spec_augment: bool = option(True, "Mask bands and frames of the features")
-    freq_mask: float = option(0.5, "SpecAugment's widest band, as a share of all", above=0, maximum=0.9)
-    time_mask: float = option(0.2, "SpecAugment's share of masked frames", minimum=0, maximum=0.9)
+    freq_mask: float | None = option(
+        None, "SpecAugment's widest band, as a share of all" + _AUTO, above=0, maximum=0.9
+    )
+    time_mask: float | None = option(
+        None, "SpecAugment's share of masked frames" + _AUTO, minimum=0, maximum=0.9
+    )
     dropout: float | None = option(
         None, "Peak of the dropout schedule, at mid-training" + _AUTO, minimum=0, maximum=0.5
     )

@@ -26,10 +26,12 @@ _TABLE: Table = {
     "bottleneck_dim": (32, 64, 96, 128, 160),
     "layers": (6, 8, 12, 13, 16),
     "leaves": (100, 200, 2000, 4000, 7000),
-    "epochs": (20, 36, 48, 15, 12),
+    "epochs": (20, 36, 30, 15, 12),
     "minibatch_size": (16, 32, 128, 128, 128),
     "initial_learning_rate": (0.003, 0.003, 0.002, 0.0005, 0.00025),
     "parameter_l2": (0.03, 0.015, 0.009, 0.002, 0.0009),
+    "freq_mask": (0.5, 0.5, 0.3, 0.3, 0.3),
+    "time_mask": (0.2, 0.2, 0.1, 0.1, 0.1),
 }
 _MULTIPLES = {"dim": 64, "bottleneck_dim": 16, "layers": 1, "leaves": 10, "minibatch_size": 16}
 
@@ -66,12 +68,15 @@ class Recipe:
     final_learning_rate: float
     parameter_l2: float
     dropout: float
+    freq_mask: float
+    time_mask: float
 
     def describe(self, *, with_network: bool) -> str:
         """The options that would give this training stage."""
         names = ["epochs", "minibatch_size", "initial_learning_rate", "final_learning_rate", "dropout"]
         if with_network:
             names += ["convolution", "ivector_dim", "dim", "bottleneck_dim", "layers", "parameter_l2"]
+            names += ["freq_mask", "time_mask"]
         values = {name: getattr(self, name) for name in names}
         texts = {name: f"{x:g}" if isinstance(x, float) else format_value(x) for name, x in values.items()}
         return " ".join(f"--{name.replace('_', '-')}={text}" for name, text in texts.items())

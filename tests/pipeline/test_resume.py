@@ -163,7 +163,7 @@ def test_a_resumed_run_keeps_its_defaults_whatever_they_have_become(
     train_tiny(tiny_corpus, tmp_path, prepare_only=True)
     later = dataclasses.make_dataclass(
         "Later",
-        [("time_mask", float, option(0.1, "")), ("novel", int, option(1, ""))],
+        [("average_last", float, option(0.6, "")), ("novel", int, option(1, ""))],
         bases=(TrainOptions,),
         frozen=True,
     )
