@@ -22,6 +22,8 @@ INT16_SCALE = 32768
 
 _OPTIONS = {"protocol_whitelist": "none", "max_probe_packets": "1"}
 _LIVE_OPTIONS = _OPTIONS | {"analyzeduration": "200000"}  # microseconds of sound before the first block
+# Without this, av refuses a file whose tags are not UTF-8. Version 19, which needs Python 3.12, lacks it.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 _FOR_A_STREAM = "; send raw samples as WAV, and name an M4A or MP4 file, which cannot be read as it arrives"
 _HEADERLESS = {".gsm": "gsm", ".g722": "g722"}
 _EXACT_SEEKING = ("wav", "flac", "ogg", "mp3", "mov")
@@ -41,9 +43,8 @@ def open_media(file: Any, label: str, suffix: str) -> Iterator["Media"]:
     if file.seekable():
         source.seek, source.tell = (lambda offset, whence: _seek(file, offset, whence)), file.tell
     try:
-        with av.open(
-            source, "r", _HEADERLESS.get(suffix.lower()), container_options=options, metadata_errors="replace"
-        ) as container:
+        form = _HEADERLESS.get(suffix.lower())
+        with av.open(source, "r", form, container_options=options, **_ANY_TAGS) as container:
             streams = container.streams.audio
             if not streams or streams[0].codec_context is None:
                 raise FormatError(f"{label}: not readable as audio: it has no sound in a known encoding")
@@ -109,7 +110,7 @@ class Media:
 
     def _frames(self, start: int) -> Iterator[tuple[int, Any]]:
         """Each frame, with the number of its first sample."""
-        stream, is_lossless = self._stream, self._stream.codec.lossless
+        stream, is_lossless = self._stream, self._decoder.codec.lossless
         padding = _LOSSLESS_PADDING if is_lossless else _LOSSY_PADDING
         unplaced = 0  # frames until the position is known; a lossy decoder may shorten its first
         if start > 0 and self._format in _EXACT_SEEKING and self._file.seekable():

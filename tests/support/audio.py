@@ -26,6 +26,8 @@ def encode(path, samples, rate, codec, **options):
     frame.sample_rate, frame.pts = rate, 0
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout, bit_rate=64000 * samples.shape[1])
+        if codec == "aac":  # FFmpeg's default coder differs between its versions
+            stream.codec_context.options = {"aac_coder": "twoloop"}
         container.mux(stream.encode(frame) + stream.encode(None))
     return path
 
