@@ -23,6 +23,7 @@ from chain.feat.ivector import IvectorExtractor
 from chain.io.text import write_lines
 from chain.lang.lang import Lang
 from chain.options import option
+from chain.text.forms import known_forms
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ def check_data(
         source = choose_source(data, front_end.mfcc, feature_dim, reader, origins, prefer_audio)
         data, front_end = source.data, dataclasses.replace(front_end, mfcc=source.mfcc)
         check_feature_dim(source.dim, feature_dim, front_end)
-        as_written, data = data, data if lang is None else _with_words_apart(data, lang)
+        as_written, data = data, data if lang is None else _with_known_spellings(data, lang)
         copies = perturb(data) if perturb and _can_perturb(data, front_end) else data
         problems = [*data.problems, *_absent(data)]
         reasons = [] if lang is None else _check_vocabulary(data, lang, opts.max_oov_rate)
@@ -132,16 +133,19 @@ def _can_perturb(data: DataDir, front_end: FrontEnd) -> bool:
     return not data.has_features and not isinstance(front_end.ivectors, IvectorArchive)
 
 
-def _with_words_apart(data: DataDir, lang: Lang) -> DataDir:
-    """A no-break space or the like parts two words, unless the lexicon has them as one."""
+def _with_known_spellings(data: DataDir, lang: Lang) -> DataDir:
+    """Words take the lexicon's Unicode form. A no-break space parts two, unless the lexicon joins them."""
+    written = {word for u in data.utterances for word in u.words or () if not word.isascii()}
+    forms = known_forms(written.union(*map(str.split, written)), lang.words)
 
-    def apart(u: Utterance) -> Utterance:
-        if not u.words or "".join(u.words).isprintable():
+    def respelled(u: Utterance) -> Utterance:
+        if not u.words or written.isdisjoint(u.words):
             return u
-        words = (part for word in u.words for part in ([word] if word in lang.words else word.split()))
-        return dataclasses.replace(u, words=tuple(words))
+        whole = (forms.get(word, word) for word in u.words)
+        parts = (part for word in whole for part in ([word] if word in lang.words else word.split()))
+        return dataclasses.replace(u, words=tuple(forms.get(part, part) for part in parts))
 
-    return dataclasses.replace(data, utterances=tuple(map(apart, data.utterances)))
+    return dataclasses.replace(data, utterances=tuple(map(respelled, data.utterances)))
 
 
 def _absent(data: DataDir) -> list[Problem]:

@@ -3,16 +3,10 @@
 import enum
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 _EXAMPLES = 3
-_SPELLINGS: dict[str, Callable[[str], str]] = {
-    "the Unicode form of its accents": lambda word: unicodedata.normalize("NFC", word),
-    "case or punctuation": lambda word: "".join(
-        letter for letter in word.casefold() if unicodedata.category(letter)[0] not in "PC"
-    ),
-}
 
 
 class Severity(enum.Enum):
@@ -60,11 +54,15 @@ def visible(text: str) -> str:
 def describe_unknown(unknown: Counter[str], vocabulary: Collection[str]) -> str:
     """The commonest of the words that a vocabulary lacks, and whether they are only spelled another way."""
     commonest = ", ".join(f"{visible(word)} ({count})" for word, count in unknown.most_common(10))
-    for difference, plain in _SPELLINGS.items():
-        known = {plain(word): word for word in vocabulary}
-        if alike := [word for word, _ in unknown.most_common() if plain(word) and plain(word) in known]:
-            return (
-                f"{commonest}; {len(alike)} of them, such as {visible(alike[0])}, match a known word "
-                f"({known[plain(alike[0])]}) but for {difference}, so spell them alike"
-            )
+    known = {_letters(word): word for word in vocabulary}
+    if alike := [word for word, _ in unknown.most_common() if _letters(word) and _letters(word) in known]:
+        return (
+            f"{commonest}; {len(alike)} of them, such as {visible(alike[0])}, match a known word "
+            f"({known[_letters(alike[0])]}) but for case or punctuation, so spell them alike"
+        )
     return commonest
+
+
+def _letters(word: str) -> str:
+    folded = unicodedata.normalize("NFC", word.casefold())
+    return "".join(letter for letter in folded if unicodedata.category(letter)[0] not in "PC")

@@ -1,8 +1,9 @@
 """Text files that people type: lines of fields, keyed lines and symbol tables.
 
 Files are UTF-8. CRLF, tabs, blank lines and spaces at the ends of a line change nothing, nor does a
-byte-order mark, which may start any line of files that were joined, nor packing with gzip, xz or bzip2.
-As in Kaldi, only ASCII white space separates fields, so a word may hold any other character.
+byte-order mark, which may start any line of files that were joined, nor packing with gzip, xz or bzip2, nor
+the colour codes of a terminal. As in Kaldi, only ASCII white space separates fields, so a word may hold any
+other character.
 """
 
 import bz2
@@ -23,6 +24,8 @@ from chain.io.files import Name, describe, open_input, open_output
 
 MAX_LINE_CHARACTERS = 1 << 24
 MAX_SYMBOL_ID = 2**31 - 1
+
+COLOUR_CODE = re.compile("\x1b\\[[0-9;]*[mK]")
 
 _BLANKS = " \t\n\r\v\f"
 _SEPARATOR = re.compile(f"[{_BLANKS}]+")
@@ -88,13 +91,20 @@ def read_lines(path: Name, maxsplit: int = 0) -> Iterator[tuple[int, list[str]]]
     with open_unpacked(path) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
         for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if _NOT_TEXT.search(line):
-                raise FormatError(f"{describe(path)}:{number}: is not UTF-8 text; save the file as UTF-8")
+            if found := _NOT_TEXT.search(line):
+                raise not_text(f"{describe(path)}:{number}", is_nul=found[0] == "\0")
             if len(line) == MAX_LINE_CHARACTERS:
                 raise FormatError(f"{describe(path)}:{number}: is over {MAX_LINE_CHARACTERS} characters long")
+            line = COLOUR_CODE.sub("", line) if "\x1b" in line else line
             if fields := split_fields(line.removeprefix("\ufeff"), maxsplit):
                 yield number, fields
         lines.detach()
+
+
+def not_text(place: str, *, is_nul: bool) -> FormatError:
+    """NUL bytes are never passed over: they may be UTF-16, or stand where a crash has lost the text."""
+    cause = "it holds a NUL byte; remove those, or " if is_nul else ""
+    return FormatError(f"{place}: is not UTF-8 text{':' if is_nul else ';'} {cause}save the file as UTF-8")
 
 
 def read_keyed(path: Name) -> dict[str, str]:

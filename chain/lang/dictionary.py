@@ -3,6 +3,7 @@
 import logging
 import re
 import statistics
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,7 @@ def make_dictionary(
     has_roots = bool(nonsilence)
     if nonsilence:
         _require(used, listed, f"{source}: the lexicon uses phones that the phone lists lack", "list them")
-    inventory = sorted(used | listed)
+    inventory = sorted(used | listed, key=lambda phone: unicodedata.normalize("NFC", phone))
     if model_phones is not None:
         inventory = list(dict.fromkeys(POSITION.sub("", phone) for phone in model_phones))
         remedy = f"use the model's phones: {_some(inventory, 100)}"

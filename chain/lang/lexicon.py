@@ -11,6 +11,7 @@ pronunciation of `WORD`. A comment starts with `;;;`, or with a lone `#` that mo
 import gc
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from typing import NamedTuple
 from chain.errors import FormatError
 from chain.io.stream import shown
 from chain.io.text import read_lines, split_fields, write_lines
+from chain.text.forms import known_forms
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ VARIANT = re.compile(r"(?<=.)\([0-9]+\)$")
 _ODD_SPACE = re.compile(r"[^\S \t\n]")
 _CSV_LINES = (re.compile(r"^\S+[,;]"), re.compile(r'^".*"$'), re.compile(r"[,;]$"))
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_FRACTION = re.compile(r"[01]\.[0-9]+")
 _COLUMNS = re.compile(r"[^\t]+\t+([0-9.]+\t+)*[^\t]+")
 _OUTPUT_SYMBOL = re.compile(r"^(\S+)\s+\[[^\]]*\](?=\s+[^\s\[])")
 _IPA_LETTER = re.compile("[\u0250-\u02ff]")
@@ -77,13 +80,14 @@ def many_objects() -> Iterator[None]:
 def read_lexicon(path: Path) -> list[Entry]:
     """The distinct entries, sorted."""
     texts = {number: text for number, (text,) in read_lines(path, maxsplit=-1) if not text.startswith(";;;")}
-    texts = _without_spaced_words(path, _without_comments(path, texts))
+    texts = _without_spaced_words(path, _without_comments(path, _with_plain_spaces(texts)))
     _check_separators(path, texts)
     lines = [
         (number, split_fields(_OUTPUT_SYMBOL.sub(r"\1", text) if "[" in text else text))
         for number, text in texts.items()
     ]
     entries = _without_short_pauses(_with_separate_phones(path, _parse(path, lines)))
+    entries = _in_one_form(entries)
     usable = [entry for entry in entries if entry.word not in ("<s>", "</s>")]
     distinct = list({entry[:2]: entry for entry in sorted(usable)}.values())  # a repeat's likeliest line
     if not distinct:
@@ -110,6 +114,22 @@ def write_lexicon(path: Path, entries: Sequence[Entry]) -> None:
 @lru_cache(maxsize=1024)
 def _figure(value: float) -> str:
     return repr(float(f"{value:.3g}"))
+
+
+def _with_plain_spaces(texts: dict[int, str]) -> dict[int, str]:
+    """A no-break space or the like separates fields, except inside a word whose last part is no phone."""
+    if not _ODD_SPACE.search("\n".join(texts.values())):
+        return texts
+    lines = {number: split_fields(text, 1) for number, text in texts.items() if not text.isspace()}
+    phones = {phone for fields in lines.values() for phone in "".join(fields[1:]).split()}
+
+    def plain(text: str, first: str, *rest: str) -> str:
+        last = (first.split() or [""])[-1]
+        is_word = rest and first == first.strip() and (text[len(first)] == "\t" or last not in phones)
+        kept = len(first) if is_word and not _FRACTION.fullmatch(last) else 0
+        return (text[:kept] + _ODD_SPACE.sub(" ", text[kept:])).strip()
+
+    return {number: plain(texts[number], *fields) for number, fields in lines.items()}
 
 
 def _without_comments(path: Path, texts: dict[int, str]) -> dict[int, str]:
@@ -148,20 +168,9 @@ def _without_spaced_words(path: Path, texts: dict[int, str]) -> dict[int, str]:
 
 
 def _check_separators(path: Path, texts: dict[int, str]) -> None:
-    """Commas, quotes and no-break spaces would otherwise become parts of words and phones."""
+    """Commas and quotes would otherwise become parts of words and phones."""
     if len(texts) > 1 and any(all(map(pattern.search, texts.values())) for pattern in _CSV_LINES):
         raise FormatError(f"{path}: looks like a CSV file; separate a word and its phones by spaces or tabs")
-    if not _ODD_SPACE.search("\n".join(texts.values())):
-        return
-    lines = {number: split_fields(text) for number, text in texts.items()}
-    phones = {phone for fields in lines.values() for phone in fields[1:]}
-    for number, (word, *rest) in lines.items():
-        if (space := _ODD_SPACE.search(" ".join([word, *rest]))) and (
-            _ODD_SPACE.search(" ".join(rest)) or _ODD_SPACE.split(word)[-1] in phones
-        ):
-            raise FormatError(
-                f"{path}:{number}: has the special space U+{ord(space[0]):04X}; replace it by a plain space"
-            )
 
 
 def _parse(path: Path, lines: list[Line]) -> list[Entry]:
@@ -245,6 +254,18 @@ def _with_separate_phones(path: Path, entries: list[Entry]) -> list[Entry]:
             "separate the phones by spaces"
         )
     return entries
+
+
+def _in_one_form(entries: list[Entry]) -> list[Entry]:
+    """A word or phone that is written in two Unicode forms takes the composed one."""
+    symbols = set[str]().union((entry.word for entry in entries), *(entry.phones for entry in entries))
+    forms = known_forms(symbols, {symbol for symbol in symbols if unicodedata.is_normalized("NFC", symbol)})
+    if not forms:
+        return entries
+    return [
+        e._replace(word=forms.get(e.word, e.word), phones=tuple(map(forms.get, e.phones, e.phones)))
+        for e in entries
+    ]
 
 
 def _without_short_pauses(entries: list[Entry]) -> list[Entry]:

@@ -2,8 +2,8 @@
 
 After any preamble come `\\data\\`, a line `ngram N=COUNT` for each order, then their sections `\\N-grams:`,
 and `\\end\\`. An n-gram's line is its log10 probability, its words, and perhaps its log10 back-off weight.
-Only spaces and tabs part the fields. Python reads the few other lines and Numba the n-grams, where a word is
-known by a 64-bit hash of its bytes.
+Spaces and tabs part the fields, and so does a no-break space unless it is inside a 1-gram's word. Python
+reads the few other lines and Numba the n-grams, where a word is known by a 64-bit hash of its bytes.
 """
 
 import io
@@ -16,7 +16,7 @@ import numpy as np
 
 from chain.errors import FormatError
 from chain.io.files import Name, describe
-from chain.io.text import MAX_LINE_CHARACTERS, open_packed, open_unpacked
+from chain.io.text import COLOUR_CODE, MAX_LINE_CHARACTERS, not_text, open_packed, open_unpacked
 from chain.lm.ngram import BOS, EOS, MAX_ORDER, NEVER, NgramModel, Ngrams, Trie
 from cudamatrix.jit import jit
 
@@ -24,6 +24,9 @@ logger = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 1 << 22
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_NO_BREAK = "\xa0".encode()
+_JOINED_FIELD = re.compile(rb"(?<!\S)\S*\xc2\xa0\S*")
+_DECIMAL = re.compile(rb"-[0-9.]+([eE][-+]?[0-9]+)?|[0-9]+\.[0-9]+")
 _COST_PER_LOG10 = -math.log(10)
 _OTHER_FORMS = {
     rb"mmap lm ": "KenLM's binary form; give the ARPA file that it was built from",
@@ -58,6 +61,7 @@ class _Parser:
         self.text, self.name = text, name
         self.block, self.position, self.num_lines = b"", 0, 0
         self.words: list[str] = []
+        self.joined: set[bytes] = set()  # the words that hold a no-break space
 
     def model(self) -> NgramModel:
         while (line := self._line()) != b"\\data\\":
@@ -119,6 +123,8 @@ class _Parser:
         """Up to the first line that is not an n-gram. Unigrams come with hashes for words."""
         while True:
             self._fill()
+            if _NO_BREAK in self.block:
+                self._part_fields(order)
             size = self.block.count(b"\n", self.position)
             hashes, spans = np.empty((size, order), np.uint64), np.empty((size, 2), np.int64)
             costs = np.zeros((2, size), np.float32)
@@ -132,12 +138,28 @@ class _Parser:
             if end < len(self.block) or not self.block:
                 return
 
+    def _part_fields(self, order: int) -> None:
+        """At no-break spaces, as far as the block holds this section."""
+
+        def part(field: re.Match[bytes]) -> bytes:
+            parts = field[0].split(_NO_BREAK)
+            if order == 1 and all(parts) and not any(map(_DECIMAL.fullmatch, (parts[0], parts[-1]))):
+                self.joined.add(field[0])
+            return field[0] if field[0] in self.joined else b" ".join(parts)
+
+        done = self.block[: self.position]
+        section, *rest = self.block[self.position :].partition(b"\\%d-grams:" % (order + 1))
+        self.block = b"".join([done, _JOINED_FIELD.sub(part, section), *rest])
+
     def _word(self, start: int, end: int) -> str:
         try:
             return self.block[start:end].decode()
         except UnicodeDecodeError:
-            number = self.num_lines + self.block.count(b"\n", self.position, start) + 1
-            raise FormatError(f"{self.name}:{number}: is not UTF-8 text; save the file as UTF-8") from None
+            raise self._not_text(start) from None
+
+    def _not_text(self, place: int) -> FormatError:
+        number = self.num_lines + self.block.count(b"\n", self.position, place) + 1
+        return not_text(f"{self.name}:{number}", is_nul=self.block[place] == 0)
 
     def _number_words(self, unigrams: Ngrams) -> Ngrams:
         firsts = np.sort(np.unique(unigrams.words, return_index=True)[1])
@@ -154,7 +176,9 @@ class _Parser:
             block, rest = self.text.read(_BLOCK_BYTES), self.text.readline(MAX_LINE_CHARACTERS)
             if len(rest) == MAX_LINE_CHARACTERS:
                 raise FormatError(f"{self.name}: has a line over {MAX_LINE_CHARACTERS} characters long")
-            self.block, self.position = (block + rest).encode("latin-1"), 0
+            self.block, self.position = COLOUR_CODE.sub("", block + rest).encode("latin-1"), 0
+            if (nul := self.block.find(0)) >= 0:
+                raise self._not_text(nul)
             if self.block and not self.block.endswith(b"\n"):
                 self.block += b"\n"
         return bool(self.block)
@@ -164,7 +188,8 @@ class _Parser:
         while self._fill():
             start, self.position = self.position, self.block.index(b"\n", self.position) + 1
             self.num_lines += 1
-            if line := self.block[start : self.position].removeprefix(_BYTE_ORDER_MARK).strip():
+            line = self.block[start : self.position].removeprefix(_BYTE_ORDER_MARK)
+            if line := line.replace(_NO_BREAK, b" ").strip():
                 return line
         return b""
 

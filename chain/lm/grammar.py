@@ -5,6 +5,7 @@ Back-off arcs have #0 as their input label, which keeps G deterministic. An arc 
 follows goes on to its back-off state at once. The costs are those of Kaldi's `arpa2fst --disambig-symbol=#0`.
 """
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from chain.io.stream import Reader
 from chain.io.text import SymbolTable, open_unpacked
 from chain.lm.arpa import parse_arpa
 from chain.lm.ngram import BOS, EOS, MAX_ORDER, NEVER, UNKNOWN_SPELLINGS, NgramModel
+from chain.text.forms import known_forms
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +48,16 @@ def for_lexicon(
 ) -> NgramModel:
     """The part of `model` that `words` can say, with its words in their sequence. The rest is counted.
 
-    The model's unknown word takes the spelling of the lexicon's, which is `oov` or else a usual one.
+    The model's unknown word takes the spelling of the lexicon's, which is `oov` or else a usual one. Any
+    other takes the Unicode form of the lexicon's.
     """
     spellings = [word for word, id in words.items() if id == oov]
     spellings += [word for word in UNKNOWN_SPELLINGS if word in words]
     if spellings and (model.unknown_word not in words or spellings[0] in model.index):
         model = model.with_unknown(spellings[0])
+    if forms := {form: word for word, form in known_forms(model.words, words).items()}:
+        new = {word: form for form, word in forms.items() if form not in model.index}
+        model = dataclasses.replace(model, words=[new.get(word, word) for word in model.words])
     known = {word for word in model.words if word in words and word not in _NOT_WORDS} | {BOS, EOS}
     lacking = sorted(set(model.words) - known - set(UNKNOWN_SPELLINGS))
     examples = " ".join(word if word.isprintable() else ascii(word) for word in lacking[:10])

@@ -87,7 +87,6 @@ def test_many_problems_stop_the_run_with_all_of_them(messy, lang):
     "word, message",
     [
         ("Café,", "such as Café,, match a known word (café) but for case or punctuation"),
-        ("cafe\u0301", "(café) but for the Unicode form of its accents"),
         ("café\u200bcafé", r"'café\u200bcafé' (4)"),
     ],
 )
@@ -109,6 +108,13 @@ def test_a_no_break_space_parts_words_that_the_lexicon_does_not_join(tmp_path):
     folder = write_files(audio_folder(tmp_path / "data", count=1), {"text": ["u00 a\xa0b b\xa0b"]})
     (used,) = check(folder, lang=prepare_lang(lexicon, tmp_path / "lang")).copies.utterances
     assert used.words == ("a", "b", "b\xa0b")
+
+
+def test_words_take_the_unicode_form_of_the_lexicon(tmp_path):
+    lexicon = write_files(tmp_path, {"lexicon.txt": ["caf\xe9 K", "nai\u0308ve N"]}) / "lexicon.txt"
+    folder = write_files(audio_folder(tmp_path / "data", count=1), {"text": ["u00 cafe\u0301\xa0na\xefve"]})
+    (used,) = check(folder, lang=prepare_lang(lexicon, tmp_path / "lang")).copies.utterances
+    assert used.words == ("caf\xe9", "nai\u0308ve")
 
 
 def test_a_duplicate_key_alone_stops_the_run(tmp_path, caplog):

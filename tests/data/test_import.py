@@ -69,6 +69,10 @@ LAYOUTS = {
             json.dumps({"audio_filepath": f"wavs/{n}.wav", "duration": 9, "text": t}) for n, t in ROWS
         ]
     },
+    "pasted": {
+        "all.jsonl": ["```json", "// made by hand", "# {"]
+        + [*(json.dumps({"path": f"wavs/{n}.wav", "text": t}) for n, t in ROWS), "```"]
+    },
     "array": {
         "all.json": [json.dumps([{"audio": {"path": f"{n}.mp3"}, "sentence": t} for n, t in ROWS], indent=1)]
     },
@@ -277,3 +281,11 @@ def test_sentences_that_everyone_says_are_kept(caplog):
     splits = split(20, 10, lambda speaker, n: n)
     assert [len(part) for part in splits.values()] == [180, 10, 10] and not overlap(splits, "speaker")
     assert "10 of the 10 sentences of test are in another set too" in caplog.text
+
+
+def test_a_recording_in_a_second_format_is_counted(tmp_path, caplog):
+    assert Files(record(tmp_path, "a.flac", "a.wav", "b.flac")).recordings == [
+        tmp_path / "a.wav",
+        tmp_path / "b.flac",
+    ]
+    assert "1 files, such as a.flac, are taken for copies" in caplog.text

@@ -62,6 +62,23 @@ def test_an_untidy_lexicon_gives_the_same_folder(prepare):
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        "cat\xa0K AE T",
+        "cat\xa0K\u3000AE\xa0T\xa0",
+        "\xa0cat \xa0K AE T\n\xa0",
+        "\x1b[01;31m\x1b[Kcat\x1b[m\x1b[K K AE T",
+        "cat K AE T\ncafe\u0301 K a\u0303",
+    ],
+)
+def test_other_spaces_colours_and_unicode_forms_change_nothing(prepare, line):
+    rest = "\ncaf\xe9 K \xe3\nnew\xa0york T AE\nplan\xa0K\tT AE K\n"
+    lang = prepare(line + rest, "other")
+    assert contents(lang.directory) == contents(prepare("cat K AE T" + rest).directory)
+    assert {"new\xa0york", "plan\xa0K"} < lang.words.keys()
+
+
+@pytest.mark.parametrize(
     "text, message",
     [
         ("", "holds no words"),
@@ -72,8 +89,7 @@ def test_an_untidy_lexicon_gives_the_same_folder(prepare):
         ("a,AH\ncat,K AE T\n", "looks like a CSV file"),
         ('"a","AH"\n"cat","K AE T"\n', "looks like a CSV file"),
         ("a AH,\ncat K AE T,\n", "looks like a CSV file"),
-        ("key K IY\ncat\u00a0K AE T\n", r"lexicon.txt:2: has the special space U\+00A0"),
-        ("cat K\u3000AE T\n", r"lexicon.txt:1: has the special space U\+3000"),
+        ("a AH\ncat\0 K AE T\n", "lexicon.txt:2: is not UTF-8 text: it holds a NUL byte"),
         ("<eps> AH\n", "reserved"),
         ("a AH #1\n", "reserved"),
         ("a AH_S\n", "word position already"),

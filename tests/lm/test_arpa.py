@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from chain.errors import FormatError
+from chain.io.text import SymbolTable
 from chain.lm import arpa
 from chain.lm.arpa import read_arpa, write_arpa
+from chain.lm.grammar import for_lexicon
 from support.decoding_graphs import ARPA
 from support.ngrams import (
     arpa_text,
@@ -60,8 +62,10 @@ def test_numbers_are_read_as_python_reads_them(read, value, form):
         ),
         ARPA.replace("-0.9 </s>", "-0.9 </s> -2.5"),
         ARPA.replace("2=4", "2=4\nngram 3=0"),
+        ARPA.replace(" ", "\xa0").replace("\n", "\xa0\n"),
+        ARPA.replace("cat", "\x1b[1;31mcat\x1b[0m", 1),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_the_habits_of_toolkits_and_editors_change_nothing(read, caplog, monkeypatch, data):
     expected = listed(read(ARPA))
@@ -88,7 +92,7 @@ def test_repeated_and_stray_ngrams_are_counted(read, caplog):
         (b"\x11\0\0\0Darpa Trigram LM\0\xff", "Sphinx's binary form"),
         (b"SRILM_BINARY_NGRAM_002\n", "SRILM's binary form"),
         ("iARPA\n\n" + ARPA, "IRSTLM"),
-        (ARPA.encode("utf-16"), "in UTF-8"),
+        (ARPA.encode("utf-16"), "save the file as UTF-8"),
         (ARPA.replace("cat", "çat").encode("latin-1"), "lm:11: is not UTF-8"),
         (ARPA.replace("-0.7 a", "inf a"), "lm:8: expected a finite"),
         (ARPA.replace("-0.7 a", "-1e a"), "lm:8: expected a finite"),
@@ -102,3 +106,20 @@ def test_repeated_and_stray_ngrams_are_counted(read, caplog):
 def test_other_files_are_refused_by_name(read, data, message):
     with pytest.raises(FormatError, match=message):
         read(data)
+
+
+def test_a_no_break_space_inside_a_word_stays(read):
+    joined = listed(read(ARPA.replace("cat", "10\xa0000").replace("-0.2 a", "-0.2\xa0a")))
+    assert joined["a", "10\xa0000"] == listed(read(ARPA))["a", "cat"]
+
+
+def test_a_nul_byte_is_refused(read):
+    with pytest.raises(FormatError, match=r"lm:\d+: is not UTF-8 text: it holds a NUL byte"):
+        read(ARPA.replace("cat", "cat\0", 1))
+
+
+def test_words_take_the_unicode_form_of_the_lexicon(read, caplog):
+    model, words = read(ARPA.replace("cat", "cafe\u0301")), listed(read(ARPA.replace("cat", "caf\xe9")))
+    table = SymbolTable(word for word, *longer in words if not longer)
+    assert_same_ngrams(listed(for_lexicon(model, table)), words)
+    assert not caplog.text

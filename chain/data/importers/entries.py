@@ -1,5 +1,6 @@
 """What each layout gives: entries, whose text is as it was written and whose audio may be missing."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from chain.errors import DataError, FormatError
 from chain.io.text import open_unpacked
+
+logger = logging.getLogger(__name__)
 
 # Of two files with one name, the earlier kind is taken.
 AUDIO_SUFFIXES = (
@@ -103,7 +106,13 @@ class Files:
         """One file of each name, where a recording is kept in several formats."""
         audio = [path for path in self.paths if path.suffix.lower() in AUDIO_SUFFIXES]
         audio.sort(key=lambda path: AUDIO_SUFFIXES.index(path.suffix.lower()), reverse=True)
-        return sorted({path.with_suffix(""): path for path in audio}.values())
+        kept = sorted({path.with_suffix(""): path for path in audio}.values())
+        if copies := sorted(set(audio).difference(kept)):
+            logger.warning(
+                "%s: %d files, such as %s, are taken for copies, since a recording has the same name",
+                *(self.root, len(copies), copies[0].name),
+            )
+        return kept
 
     def find_audio(self, names: Iterable[str], folder: Path) -> dict[str, Path]:
         """The files that a list in `folder` means by these names, for those that mean just one.

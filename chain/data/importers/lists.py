@@ -30,6 +30,7 @@ _COLUMNS = {
     "part": "split subset set partition",
 }
 _SEPARATORS = "\t|;,: "
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s\ufeff,\[\]]|(?:#|//|```).*)*+")  # with comments and Markdown's fences
 _LINES_TRIED = 50
 
 
@@ -43,10 +44,10 @@ def is_json(path: Path) -> bool:
 
 def read_json(path: Path) -> list[tuple[int, dict]]:
     """Objects, one after another or in one array, each with the line on which it starts."""
-    text, decoder, between = read_text(path), json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff,\[\]]*")
+    text, decoder = read_text(path), json.JSONDecoder(strict=False)
     place, last, line = 0, 0, 1
     objects: list[tuple[int, dict]] = []
-    while (place := between.match(text, place).end()) < len(text):  # type: ignore[union-attr]
+    while (place := _BETWEEN_OBJECTS.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         line, last = line + text.count("\n", last, place), place
         try:
             value, place = decoder.raw_decode(text, place)
