@@ -70,8 +70,13 @@ LAYOUTS = {
         ]
     },
     "pasted": {
-        "all.jsonl": ["```json", "// made by hand", "# {"]
-        + [*(json.dumps({"path": f"wavs/{n}.wav", "text": t}) for n, t in ROWS), "```"]
+        "all.jsonl": [
+            "```json",
+            "// made by hand",
+            "# {",
+            *(json.dumps({"path": f"wavs/{n}.wav", "text": t}) for n, t in ROWS),
+            "```",
+        ]
     },
     "array": {
         "all.json": [json.dumps([{"audio": {"path": f"{n}.mp3"}, "sentence": t} for n, t in ROWS], indent=1)]

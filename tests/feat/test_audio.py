@@ -3,6 +3,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -60,8 +61,9 @@ def test_lossy_formats_give_the_features_of_the_clean_sound(
     path = save(tmp_path_factory.getbasetemp() / f"a.{suffix}", np.column_stack([clean] * channels), rate)
     audio = read_audio(path)
     assert (audio.rate, audio.num_channels, audio.is_cut_off) == (rate, channels, False)
-    # Some versions of the MP3 encoder state too short a delay, which every reader then obeys.
-    found = audio.samples[soundfile.info(path).frames - len(clean) if suffix == "mp3" else 0 :]
+    # Below 32 kHz, the encoder of av 19 leaves the decoder's delay out of the header, and every reader obeys.
+    is_late = suffix == "mp3" and rate < 32000 and int(av.__version__.split(".")[0]) >= 19
+    found = audio.samples[529 * is_late :]
     assert 0 <= len(found) - len(clean) <= 1024 * (suffix in ("m4a", "ogg"))  # a filled last frame
     found, clean = found[: len(clean)], clean.astype(np.float32)
     assert np.std(found - clean) < 0.2 * clean.std()  # a shift by one sample at 16 kHz gives 0.3
