@@ -23,7 +23,7 @@ from chain.lang.dictionary import Dictionary
 from chain.lang.lang import Lang
 from chain.lang.lexicon import MAX_PHONES_PER_WORD, VARIANT, Entry, many_objects
 from chain.lang.prepare_lang import write_lang
-from chain.lm import mix
+from chain.lm import mix, new_words
 from chain.lm.const_arpa import read_const_arpa, write_const_arpa
 from chain.lm.estimate import estimate
 from chain.lm.grammar import compile_grammar, for_lexicon, grammar_model
@@ -35,8 +35,8 @@ from chain.text.sentences import read_sentences
 logger = logging.getLogger(__name__)
 
 _NUM_GUESSES, _LETTERS_OF_ONE_PHONE = 2, 3
-_LEAST_PROBABILITY, _MOST_PROBABILITY, _MOST_IN_ALL = 3e-4, 3e-3, 0.1
-_BACKOFF_GAIN = 3  # an added word has no longer n-grams, so it always pays for backing off
+_LEAST_PROBABILITY, _MOST_PROBABILITY, _LEAST_IN_ALL, _MOST_IN_ALL = 1e-4, 1e-3, 0.02, 0.1
+_OF_TYPICAL = 1 / 3
 _LEAST_WEIGHT, _MOST_WEIGHT, _HELD_OUT = 0.05, 0.5, 10
 
 
@@ -48,7 +48,7 @@ class AddWordsOptions:
     )
     word_prob: float | None = option(
         None,
-        "The probability of each listed word. Default: 0.0003 to 0.003",
+        "The probability of each listed word. Default: 0.0001 to 0.001",
         above=0,
         maximum=0.5,
     )
@@ -222,15 +222,16 @@ def _adapter(
         chances = (
             np.full(len(words), opts.word_prob) if opts.word_prob else _probabilities(words, model, lexicon)
         )
-        return mix.add_words(model, dict(zip(words, chances.tolist(), strict=True)))
+        return new_words.add_words(model, dict(zip(words, chances.tolist(), strict=True)))
 
     return adapt
 
 
 def _probabilities(words: list[str], model: NgramModel, lexicon: dict[str, int]) -> np.ndarray:
-    """Each word is as likely as the typical spoken word of its length, within limits.
+    """Each word's follows that of the typical spoken word of its length, within limits.
 
-    The least is that of the model's median word if that is more, and a long list shares what a few would get.
+    Words are heard wrongly in proportion to the sum, so a short list gets more for each and a long one less.
+    The least is that of the model's median word if that is more.
     """
     costs, lengths = (
         model.trie.cost[model.levels[0]].astype(float),
@@ -239,9 +240,10 @@ def _probabilities(words: list[str], model: NgramModel, lexicon: dict[str, int])
     mass, summed = (
         np.bincount(lengths, np.exp(-costs) * term, MAX_PHONES_PER_WORD + 1) for term in (1, costs)
     )
-    typical = _BACKOFF_GAIN * np.exp(-summed / np.maximum(mass, 1e-30)) * (mass > 1e-30)
+    typical = _OF_TYPICAL * np.exp(-summed / np.maximum(mass, 1e-30)) * (mass > 1e-30)
     least = max(_LEAST_PROBABILITY, np.exp(-np.median(costs)))
-    chances = np.maximum(np.minimum(typical[[lexicon[word] for word in words]], _MOST_PROBABILITY), least)
+    chances = np.maximum(typical[[lexicon[word] for word in words]], _LEAST_IN_ALL / len(words))
+    chances = np.maximum(np.minimum(chances, _MOST_PROBABILITY), least)
     return chances * min(1, max(_MOST_IN_ALL, len(words) / (len(words) + len(model.words))) / chances.sum())
 
 

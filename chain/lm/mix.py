@@ -1,15 +1,14 @@
-"""Mixing n-gram models into one, and adding words to one.
+"""Mixing n-gram models into one.
 
 The mixture lists the n-grams of all its parts, each with p(w | h) = sum over i of weight_i p_i(w | h), where
 a part gives nothing to a word that it lacks. Its back-off weights then make each history sum to 1.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from chain.errors import DataError
-from chain.lm.ngram import EOS, NEVER, NgramModel, Ngrams, Trie, advance
+from chain.lm.ngram import EOS, NEVER, NgramModel, Trie, advance
 from cudamatrix.jit import jit
 
 _MAX_ITERATIONS, _CONVERGED = 200, 1e-5
@@ -45,26 +44,6 @@ def fit_weights(models: Sequence[NgramModel], sentences: Iterable[Sequence[str]]
         if np.abs(weights - previous).max() < _CONVERGED:
             break
     return weights
-
-
-def add_words(model: NgramModel, probabilities: Mapping[str, float]) -> NgramModel:
-    """Give words these unigram probabilities, at the expense of the other unigrams.
-
-    New words get the next ids. A word that the model has already is only ever made likelier.
-    """
-    words = [*model.words, *(word for word in probabilities if word not in model.index)]
-    unigrams, *longer = model.ngrams()
-    old = np.append(np.exp(-unigrams.cost.astype(float)), np.zeros(len(words) - len(model.words)))
-    wanted = np.array([probabilities.get(word, 0) for word in words])
-    raised = wanted > old
-    if wanted[raised].sum() >= 1 or min(probabilities.values(), default=1) <= 0:
-        raise DataError("the probabilities of added words must be above 0, and sum to less than 1")
-    new = np.where(raised, wanted, old * (1 - wanted[raised].sum()) / (1 - old[raised].sum()))
-    cost = -np.log(np.maximum(new, np.exp(-NEVER)))
-    unigrams = Ngrams(np.arange(len(words), dtype=np.int32)[:, None], cost, np.zeros(len(words)))
-    result = NgramModel.from_ngrams(words, [unigrams, *longer]).with_unknown(model.unknown_word)
-    result.set_backoffs()
-    return result
 
 
 def _own_ids(model: NgramModel, words: Sequence[str]) -> np.ndarray:

@@ -9,6 +9,7 @@ from chain.errors import ChainError
 from chain.io.fst import Fst
 from chain.io.fst_lookahead import add_word_cost
 from chain.io.text import SymbolTable
+from chain.lm import new_words
 from chain.lm.const_arpa import read_const_arpa, write_const_arpa
 from chain.lm.grammar import grammar_model
 from support.decoding_graphs import make_model
@@ -31,6 +32,11 @@ def language_model(folder):
 
 def cost(model, sentence):
     return model.costs(model.ids([*sentence.split(), "</s>"])).sum()
+
+
+def assert_same_costs(model, wanted):
+    for sentence in ("a cat", "tan", "a tan cat"):
+        assert cost(model, sentence) == pytest.approx(cost(wanted, sentence))
 
 
 @pytest.fixture
@@ -62,8 +68,8 @@ def test_words_are_added_and_all_else_is_kept(tmp_path, run, lookahead):
     assert guesses[0] == "tan T AE N"
     assert pronunciations(out) == pronunciations(source) | {*guesses, "c++ K UW", "to T AE"}
     model = language_model(out)
-    assert model.trie.cost[1 + model.index["tan"]] == pytest.approx(-math.log(0.01))
-    assert cost(model, "a cat") == pytest.approx(cost(language_model(source), "a cat"))
+    wanted = new_words.add_words(language_model(source), dict.fromkeys(["tan", "c++", "to"], 0.01))
+    assert_same_costs(model, wanted)
     after = contents(out)
     assert after["ivector/final.ie"] == b"behind a link\n" and not (out / "up").exists()
     assert contents(source) == before and all(after[name] == before[name] for name in ("README", "final.mdl"))
@@ -85,13 +91,11 @@ def test_sentences_become_likelier_in_both_language_models(tmp_path, add):
 
 def test_an_exports_penalty_stays_in_the_graph_and_out_of_the_model(tmp_path, add):
     make_model(tmp_path, LEXICON)
-    plain = cost(language_model(tmp_path / "model"), "a cat")
+    wanted = new_words.add_words(language_model(tmp_path / "model"), {"tan": 0.01})
     add_word_cost(path := tmp_path / "model/graph/Gr.fst", path, 1.0)
     (tmp_path / "model/graph/word_ins_penalty").write_text("--word-ins-penalty=1.0\n")
     add("tan T AE N\n", word_prob=0.01)
-    model = language_model(tmp_path / "out")
-    assert model.trie.cost[1 + model.index["tan"]] == pytest.approx(-math.log(0.01))
-    assert cost(model, "a cat") == pytest.approx(plain)
+    assert_same_costs(language_model(tmp_path / "out"), wanted)
 
 
 @pytest.mark.parametrize(
@@ -126,13 +130,15 @@ def test_the_source_is_never_the_output(tmp_path):
             add_words(tmp_path / "model", tmp_path / "lexicon.txt", out, AddWordsOptions())
 
 
-def test_a_short_word_is_made_likelier_than_a_long_one(tmp_path):
+@pytest.mark.parametrize("others, expected", [(0, [1e-3, 1e-3]), (38, [1e-3, 5e-4]), (300, [1e-3, 1e-4])])
+def test_a_short_word_and_a_short_list_get_more_probability(tmp_path, others, expected):
     rare = [f"x{number}" for number in range(50)]
     make_model(tmp_path, LEXICON + "".join(f"{word} K AE T AE N\n" for word in rare), grammar=unigrams)
-    (tmp_path / "new.txt").write_text("ah AE\nattack AE T AE K T\n")
+    more = "".join(f"k{'a' * number} K AE T AE N\n" for number in range(others))
+    (tmp_path / "new.txt").write_text("ah AE\nattack AE T AE K T\n" + more)
     add_words(tmp_path / "model", tmp_path / "new.txt", tmp_path / "out", AddWordsOptions())
     model = language_model(tmp_path / "out")
-    assert np.exp(-model.trie.cost[1 + model.ids(["ah", "attack"])]) == pytest.approx([3e-3, 3e-4], rel=1e-4)
+    assert np.exp(-model.trie.cost[1 + model.ids(["ah", "attack"])]) == pytest.approx(expected, rel=1e-4)
 
 
 def unigrams(words):

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chain.lm.estimate import estimate
-from chain.lm.mix import add_words, fit_weights, mix
+from chain.lm.mix import fit_weights, mix
+from chain.lm.new_words import add_words
 from chain.lm.prune import prune
 from support.ngrams import listed, log10_probability, random_sentences
 
@@ -40,6 +41,13 @@ def kneser_ney(sentences, order, words):
             freed[g[:-1]] += d[min(c, 3)]
         p |= {g: (c - d[min(c, 3)] + freed[g[:-1]] * p[g[1:]]) / total[g[:-1]] for g, c in a.items()}
     return {ngram: value for ngram, value in p.items() if ngram}
+
+
+def shares_of_words(model):
+    """In the endless text that a bigram model makes."""
+    table, said = listed(model), [word for word in model.words if word != "<s>"]
+    steps = [[10 ** log10_probability(table, ("<s>" if a == "</s>" else a,), b) for b in said] for a in said]
+    return dict(zip(said, np.linalg.matrix_power(steps, 64)[0], strict=True))
 
 
 def assert_histories_sum_to_one(model):
@@ -92,12 +100,28 @@ def test_weights_are_the_shares_of_the_sources_in_the_text():
     assert weights == pytest.approx([0.75, 0.25], abs=0.01)
 
 
-def test_added_words_get_their_probability_and_longer_ngrams_keep_theirs():
-    model = estimate(zipf_text(0, 50, 20))
-    before, after = listed(model), listed(add_words(model, {"new": 0.01, "w1": 1e-6}))
-    assert after["new",][0] == pytest.approx(-2)
-    assert after["w1",][0] == pytest.approx(before["w1",][0] + math.log10(0.99))
-    assert all(after[ngram][0] == before[ngram][0] for ngram in before if len(ngram) > 1)
+@pytest.mark.parametrize("order", [1, 2])
+def test_an_added_word_is_said_as_often_as_asked_and_a_known_one_never_less(order):
+    model = estimate(zipf_text(0, 2000, 100), order)
+    rare = min(model.words[3:], key=shares_of_words(model).get)
+    before, after = (
+        shares_of_words(model),
+        shares_of_words(add_words(model, {"new": 0.01, rare: 0.02, "w1": 1e-6})),
+    )
+    assert [after["new"], after[rare]] == pytest.approx([0.01, 0.02], rel=0.1)
+    assert after["w1"] == pytest.approx(before["w1"], rel=0.05)
+
+
+def test_an_added_word_has_the_neighbours_of_the_words_that_end_like_it():
+    stems = [a + b for a in "bdfgkl" for b in "aeiou"]
+    text = [["be", f"{stem}ing", "it"] for stem in stems] + [["two", f"{stem}s", "are"] for stem in stems]
+    model = add_words(estimate(text * 5, 3), {"zzing": 0.01, "zzs": 0.01})
+
+    def costs(sentence):
+        return model.costs(model.ids(sentence.split()))[1:]
+
+    assert (costs("be zzing it") < costs("be zzs it") - 1).all()
+    assert (costs("two zzs are") < costs("two zzing are") - 1).all()
 
 
 def test_pruning_keeps_what_predicts():
