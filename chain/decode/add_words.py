@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import shutil
 import tempfile
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +28,7 @@ from chain.lm.estimate import estimate
 from chain.lm.grammar import compile_grammar, for_lexicon, grammar_model
 from chain.lm.ngram import BOS, EOS, NgramModel
 from chain.options import group, option
+from chain.text.forms import folded
 from chain.text.normalize import Normalizer, TextOptions
 from chain.text.sentences import read_sentences
 
@@ -148,16 +148,12 @@ def _read_words(path: Path, normalizer: Normalizer, sources: Sources) -> dict[st
                 f"{path}:{number}: {shown(word)} cannot be a word of the model; remove the line"
             )
         if rest:
-            is_recased = len(parts) == 1 and _bare(parts[0]) == _bare(word)
+            is_recased = len(parts) == 1 and folded(parts[0]) == folded(word)
             listed.setdefault(parts[0] if is_recased else word, set()).add(tuple(rest))
         else:
             listed |= {part: listed.get(part, set()) for part in parts}
     normalizer.report(path)
     return listed
-
-
-def _bare(word: str) -> str:
-    return unicodedata.normalize("NFC", word.casefold())
 
 
 def _like_a_phone(text: str) -> str:

@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from chain.decode.graph_check import check_paths, check_records
 from chain.errors import DataError, FormatError
 from chain.experiment.folder import Experiment
@@ -134,7 +132,7 @@ def _words_of(fst: Fst, path: Path, inside: SymbolTable | None) -> SymbolTable:
     if inside is None:
         _require(path.parent, ["words.txt"])
     source = path.parent / "words.txt" if inside is None else path
-    words, labels = inside or SymbolTable.read(source), fst.arcs["olabel"]
-    if len(unknown := labels[~np.isin(labels, [0, *words.values()])]):
+    words = inside or SymbolTable.read(source)
+    if len(unknown := words.lacking(fst.arcs["olabel"])):
         raise DataError(f"{source}: lacks word {unknown.min()} of {path.name}; take both from one graph")
     return words

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from chain.decode.graph_dir import PENALTY_FILE
 from chain.errors import DataError, FormatError
 from chain.experiment.folder import Experiment
@@ -145,7 +143,7 @@ class Sources:
         return SymbolTable.from_ids(zip(words.values(), words, strict=True))
 
     def _checked(self, grammar: Fst, path: Path) -> Fst:
-        if not np.isin(grammar.arcs["olabel"], [0, *self.words.values()]).all():
+        if len(self.words.lacking(grammar.arcs["olabel"])):
             raise DataError(f"{path}: has words that the graph's table lacks; copy the model again")
         return grammar
 

@@ -14,6 +14,7 @@ from chain.g2p.model import G2p
 from chain.io.folders import output_file
 from chain.lang.lexicon import Entry, read_lexicon, write_lexicon
 from chain.options import group, option
+from chain.text.forms import folded
 from chain.text.normalize import Normalizer, TextOptions, is_said
 from chain.text.sentences import read_sentences, transcript_words
 
@@ -33,13 +34,13 @@ def make_lexicon(sources: Sequence[Path], lexicon: Path, opts: LexiconOptions) -
     """Each source is a text file or a data folder, whose words keep their spelling."""
     with output_file(lexicon) as place:
         known = read_lexicon(opts.lexicon) if opts.lexicon else []
-        listed, spoken = {_key(entry.word) for entry in known}, transcript_words(sources)
-        kept = [word for word in spoken if is_said(word) or _key(word) in listed]
+        listed, spoken = {folded(entry.word) for entry in known}, transcript_words(sources)
+        kept = [word for word in spoken if is_said(word) or folded(word) in listed]
         normalizer, counts = Normalizer(opts.text.language, kept), Counter[str]()
         for source in sources:
             for sentence in read_sentences(source, normalizer):
                 counts.update(sentence)
-        words = [word for word, _ in counts.most_common() if is_said(word) or _key(word) in listed]
+        words = [word for word, _ in counts.most_common() if is_said(word) or folded(word) in listed]
         if opts.lexicon:
             entries = _looked_up(words, known, opts.lexicon)
         else:
@@ -54,22 +55,18 @@ def make_lexicon(sources: Sequence[Path], lexicon: Path, opts: LexiconOptions) -
     return entries
 
 
-def _key(word: str) -> str:
-    return unicodedata.normalize("NFC", word.casefold()).replace("\u2019", "'")
-
-
 def _looked_up(words: list[str], known: list[Entry], name: Path) -> list[Entry]:
     """A word that is not known as it is written gets the pronunciations of all its other cases."""
     exact, alike = defaultdict(list), defaultdict(list)
     for entry in known:
         exact[entry.word].append(entry)
-        alike[_key(entry.word)].append(entry)
+        alike[folded(entry.word)].append(entry)
     found = {
         (word, entry.phones): entry._replace(word=word)
         for word in words
-        for entry in exact.get(word) or alike.get(_key(word)) or []
+        for entry in exact.get(word) or alike.get(folded(word)) or []
     }
-    if not (new := [word for word in words if _key(word) not in alike]):
+    if not (new := [word for word in words if folded(word) not in alike]):
         return list(found.values())
     try:
         g2p = G2p.train(entry[:2] for entry in known)

@@ -19,6 +19,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from chain.errors import FormatError
 from chain.io.files import Name, describe, open_input, open_output
 
@@ -164,6 +166,10 @@ class SymbolTable(Mapping[str, int]):
 
     def symbol(self, id: int) -> str:
         return self._symbols[id]
+
+    def lacking(self, labels: np.ndarray) -> np.ndarray:
+        """Those of an FST's labels, other than epsilon, that are no id here."""
+        return labels[~np.isin(labels, [0, *self.values()])]
 
     def _insert(self, symbol: str, id: int) -> str | None:
         """Returns what is wrong, if anything."""

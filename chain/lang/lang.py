@@ -172,7 +172,7 @@ class Lang:
         if fst.start < 0 or not len(_arcs_from(fst, fst.start)):
             raise FormatError(f"{path}: accepts no words; make the folder again with chain-prepare-lang")
         for side, table, name in (("ilabel", self.phones, "phones.txt"), ("olabel", self.words, "words.txt")):
-            if len(unknown := (labels := fst.arcs[side])[~np.isin(labels, [0, *table.values()])]):
+            if len(unknown := table.lacking(fst.arcs[side])):
                 raise FormatError(
                     f"{path}: has the label {unknown[0]}, which {name} lacks; take both from one lang folder"
                 )

@@ -10,3 +10,8 @@ def known_forms(words: Iterable[str], known: Collection[str]) -> dict[str, str]:
         return {}
     forms = {unicodedata.normalize("NFC", word): word for word in known if not word.isascii()}
     return {word: form for word in lacking if (form := forms.get(unicodedata.normalize("NFC", word)))}
+
+
+def folded(word: str) -> str:
+    """What is left of a word when its case, its form and its kind of apostrophe do not count."""
+    return unicodedata.normalize("NFC", word.casefold()).replace("\u2019", "'")
