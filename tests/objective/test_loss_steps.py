@@ -36,7 +36,7 @@ class Steps:
         derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
         batch = NumeratorBatch.from_supervision(supervision)
         results = value, _ = device.empty(1), device.empty(4, np.float64)
-        objective = loss.start(device.empty, head, outputs[0], *derivs)
+        objective = loss.start(device.empty, outputs[0], head, *derivs)
         loss.finish(objective, batch.capacity, device.empty, device.array(batch.data), outputs[1], *results)
         loss.backward(device.array(np.float32([gradient])), head, *derivs)
 
