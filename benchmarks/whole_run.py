@@ -2,7 +2,7 @@
 
     python -m benchmarks.whole_run OUT_DIR --corpus DIR --lexicon FILE --lm FILE
 
-Options go to egs/mini_librispeech/run.sh. The GPU is idle while nvidia-smi sees no kernel running, so nothing
+Options go to egs/mini_librispeech/run.sh. GPU 0 is idle while nvidia-smi sees no kernel running, so nothing
 else may use it. The exit status is 1 if the run takes over 5 minutes, or the GPU idles for over 40 s.
 """
 
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from chain.experiment.metrics import StageRecord, read_metrics
@@ -26,7 +27,7 @@ _SAMPLER = [
     "--id=0",
     "--query-gpu=utilization.gpu",
     "--format=csv,noheader,nounits",
-    "-lms=100",
+    "--loop-ms=100",
 ]
 _STAGE, _TRAINING, _TRAINED = re.compile(r"run\.sh: stage \d at \d+ s: (.*)"), "training", "The model is"
 
@@ -35,13 +36,17 @@ def run_recipe(command: list[str], caches: Path) -> tuple[list[tuple[str, float]
     """The recipe's stages with their seconds; then those of chain-train, and those in which the GPU idled."""
     environment = os.environ | {name: str(caches / name) for name in ("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR")}
     starts = []
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as recipe:
+    with ExitStack() as stack:
+        recipe = stack.enter_context(
+            subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        )
         for line in recipe.stderr or ():
             sys.stderr.write(line)
             if stage := _STAGE.search(line):
                 starts.append((stage[1], time.perf_counter()))
                 if stage[1].startswith(_TRAINING):
-                    sampler = subprocess.Popen(_SAMPLER, stdout=subprocess.PIPE)
+                    sampler = stack.enter_context(subprocess.Popen(_SAMPLER, stdout=subprocess.PIPE))
+                    stack.callback(sampler.kill)
             elif _TRAINED in line:
                 training = time.perf_counter() - starts[-1][1]
                 sampler.terminate()

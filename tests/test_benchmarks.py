@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from benchmarks import __main__ as benchmarks
+from benchmarks import whole_run
 from benchmarks.case import Case, NotMeasured, Result
 from cudamatrix.device import CPU
 
@@ -30,3 +31,14 @@ def test_the_exit_status_and_the_last_line(monkeypatch, capsys, measure, needs_g
     assert benchmarks.main() == bool(verdict)
     last = capsys.readouterr().out.splitlines()[-1]
     assert last == f"{verdict}: row" if verdict else "3.0x" in last
+
+
+def test_a_whole_run_is_cut_at_its_stages_and_sampled_while_it_trains(tmp_path, monkeypatch):
+    sampled = tmp_path / "sampled"
+    monkeypatch.setattr(whole_run, "_SAMPLER", ["sh", "-c", f"echo 0 0 100 0; touch '{sampled}'"])
+    script = f"""exec >&2; test "$NUMBA_CACHE_DIR" = '{tmp_path}/NUMBA_CACHE_DIR' || exit 3
+        echo run.sh: stage 2 at 0 s: training; until test -e '{sampled}'; do sleep 0.01; done
+        echo The model is final.mdl; echo run.sh: stage 3 at 1 s: decoding"""
+    stages, training, idle = whole_run.run_recipe(["sh", "-c", script], tmp_path)
+    assert [name for name, _ in stages] == ["training", "decoding"]
+    assert idle == pytest.approx(0.75 * training)
