@@ -20,7 +20,8 @@ def test_kernel_compiles(path):
     oldest = min(arch for arch in nvrtc.getSupportedArchs() if arch >= 70)
     types = re.findall(r"#ifndef (\w+)\n#define \1 float\b", kernel_source(path))
     variants = [(oldest, {}), (90, {}), *([(90, dict.fromkeys(types, "bf16"))] if types else [])]
-    for architecture, defines in variants:
+    is_for_hopper = '#include "boxes.cuh"' in path.read_text()
+    for architecture, defines in variants[is_for_hopper:]:
         source = kernel_source(path, **defines)
         program = nvrtc.createProgram(source, path.name, [], [])
         try:
