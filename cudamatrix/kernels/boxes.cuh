@@ -26,6 +26,12 @@ __device__ __forceinline__ void set_up(Arrival& arrival) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&arrival)) : "memory");
 }
 
+// One thread of each block calls this for a map that the host copied to global memory. A barrier must follow before
+// other threads use it.
+__device__ __forceinline__ void acquire(const TensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(&map) : "memory");
+}
+
 // Comes before a load's calls of `load_box`.
 __device__ __forceinline__ void expect_boxes(Arrival& arrival, int count) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&arrival)), "r"(count * int(sizeof(Box))) : "memory");

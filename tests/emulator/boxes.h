@@ -75,6 +75,8 @@ template <typename B, typename M> void store_box(const B& box, const M& map, int
   emulator::queue(&box, &map, row, col, emulator::copies + threadIdx.x);
 }
 
+template <typename M> void acquire(const M&) {}
+
 inline void await_stores() { emulator::land(emulator::copies + threadIdx.x, false); }
 
 inline void store_flipped(const unsigned (&m)[4], void* row) {

@@ -38,6 +38,7 @@ __device__ __forceinline__ void multiply_tile(const Tile& entry) {
       load_box(boxes[stage * BOXES + i], i < GROUPS ? left : right, row + item * BOX, col, arrival);
     }
   };
+  if (threadIdx.x == 0) acquire(left), acquire(right);
   ring.start(load);
   __syncthreads();
 
