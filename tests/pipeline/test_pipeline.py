@@ -14,7 +14,7 @@ from chain.lang.prepare_lang import prepare_lang
 from chain.nnet.model import read_nnet
 from chain.trainer.step import Trainer
 from support.audio import write_files
-from support.tiny import TinyCorpus, train_tiny
+from support.tiny import TinyCorpus, spoken_folder, train_tiny
 
 QUICK = {"epochs": 1, "speed_perturb": False}
 FLAT = {"flat_start_only": True, "leaves": None, "speed_perturb": False}
@@ -56,7 +56,9 @@ def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
 def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):
     from chain.cli import chain_decode, chain_make_graph
 
-    exp_dir = train_tiny(tiny_corpus, tmp_path / "exp", epochs=20)
+    # Enough speech to learn each pair of words, or the result would turn on the processor's rounding.
+    corpus = with_data(tiny_corpus, spoken_folder(tmp_path / "train", 96, seed=0))
+    exp_dir = train_tiny(corpus, tmp_path / "exp", epochs=5, dropout=0, spec_augment=False)
     graph, out = tmp_path / "graph", tmp_path / "out"
     assert chain_make_graph.main([*map(str, [tiny_corpus.lang, tiny_corpus.arpa, exp_dir, graph])]) == 0
     words = ["--use-gpu=no", "--write-lattices=false", exp_dir, graph, tiny_corpus.test, out]
