@@ -20,6 +20,7 @@ from cudamatrix.jit import jit
 _LEVEL = np.dtype("<i2")
 _STATE = np.dtype([("num_arcs", "<i4"), ("final", "<f4")])
 _SEGMENT = np.dtype(("<i4", (3,)))
+_READ_TOGETHER = 256  # alignments
 
 
 class FeatureStore(RecordFile):
@@ -108,11 +109,30 @@ class AlignmentStore(RecordFile):
         return int(self.index["rate"][0])
 
     def __iter__(self) -> Iterator[tuple[int, PhoneAlignment]]:
-        for entry in self.index[:, None]:
-            phones, durations, words = self.gather(entry["offset"], entry["phones"], _SEGMENT).T.copy()
-            start = entry["offset"] + entry["phones"] * _SEGMENT.itemsize
-            alternatives = self.gather(start, entry["alternatives"], ALTERNATIVE)
-            yield int(entry["utterance"][0]), PhoneAlignment(phones, durations, words, alternatives)
+        for first in range(0, len(self), _READ_TOGETHER):
+            entries = self.index[first : first + _READ_TOGETHER]
+            offsets, phones, others = entries["offset"], entries["phones"], entries["alternatives"]
+            segments = np.split(self.gather(offsets, phones, _SEGMENT), phones.cumsum()[:-1])
+            offsets = offsets + phones * _SEGMENT.itemsize
+            alternatives = np.split(self.gather(offsets, others, ALTERNATIVE), others.cumsum()[:-1])
+            for number, rows, arcs in zip(entries["utterance"].tolist(), segments, alternatives, strict=True):
+                best, durations, words = rows.T.copy()
+                yield number, PhoneAlignment(best, durations, words, arcs)
+
+
+class StoredGraph(NamedTuple):
+    """`content` is the states and then the arcs."""
+
+    num_states: int
+    num_arcs: int
+    content: bytes
+
+    @classmethod
+    def of(cls, fst: Fst) -> "StoredGraph":
+        graph = start_at_zero(fst)
+        states = np.empty(graph.num_states, _STATE)
+        states["num_arcs"], states["final"] = np.diff(graph.offsets), graph.final
+        return cls(graph.num_states, graph.num_arcs, states.tobytes() + graph.arcs.tobytes())
 
 
 class Example(NamedTuple):
@@ -121,22 +141,16 @@ class Example(NamedTuple):
     utterance: int
     first: int
     length: int
-    graph: Fst
+    graph: StoredGraph
 
 
 class ExampleStore(RecordFile):
-    """A record is a graph's states and then its arcs. The features stay in the `FeatureStore`."""
+    """A record is an example's graph. The features stay in the `FeatureStore`."""
 
     @staticmethod
     def write(path: Path, examples: Iterable[Example]) -> None:
-        def record(example: Example) -> tuple[tuple, bytes]:
-            graph = start_at_zero(example.graph)
-            states = np.empty(graph.num_states, _STATE)
-            states["num_arcs"], states["final"] = np.diff(graph.offsets), graph.final
-            return (*example[:3], graph.num_states, graph.num_arcs), states.tobytes() + graph.arcs.tobytes()
-
         fields = [(name, "<i4") for name in ("utterance", "first", "length", "states", "arcs")]
-        write_records(path, fields, map(record, examples))
+        write_records(path, fields, (((*e[:3], *e.graph[:2]), e.graph.content) for e in examples))
 
     def graphs(self, examples: np.ndarray) -> FstBatch:
         entries = self.index[examples]

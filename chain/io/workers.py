@@ -5,6 +5,7 @@ caller's script, as those of `multiprocessing` would. One ends when its socket c
 killed parent.
 """
 
+import itertools
 import os
 import pickle
 import queue
@@ -12,8 +13,9 @@ import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from chain.errors import ChainError
@@ -22,9 +24,10 @@ from chain.io.background import ordered_map
 T = TypeVar("T")
 R = TypeVar("R")
 
+_BATCH_SIZE = 16
 _PROGRAM = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[2:]; "
-    "from chain.io.workers import serve; serve(int(sys.argv[1]))"
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[3:]; "
+    "from chain.io.workers import serve; __import__(sys.argv[2]); serve(int(sys.argv[1]))"
 )
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -35,14 +38,17 @@ _ENVIRONMENT = {
 
 
 class Workers(ExitStack):
-    """Use it in a `with` block. With no processes, the calling one does the work."""
+    """Use it in a `with` block. With no processes, the calling one does the work.
 
-    def __init__(self, count: int) -> None:
+    Each process imports `module` at once, so that its first job need not wait for that.
+    """
+
+    def __init__(self, count: int, module: str = __name__) -> None:
         super().__init__()
         self.count = count
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for _ in range(count):
-            self.callback((worker := _Worker()).stop)
+            self.callback((worker := _Worker(module)).stop)
             self._idle.put(worker)
 
     def map(self, function: Callable[[T], R], items: Iterable[T], depth: int) -> Generator[R, None, None]:
@@ -61,12 +67,29 @@ class Workers(ExitStack):
 
         yield from ordered_map(call, items, self.count, depth)
 
+    def map_in_batches(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """`map` for items that take so little time that sending each alone would keep this process busy."""
+        rest = iter(items)
+        batches = iter(lambda: _Batch(itertools.islice(rest, _BATCH_SIZE)), [])
+        for results in self.map(partial(_map_batch, function), batches, 2 * self.count):
+            yield from results
+
+
+class _Batch(list):
+    def __str__(self) -> str:
+        return f"a batch of {len(self)} jobs"
+
+
+def _map_batch(function: Callable[[T], R], items: list[T]) -> list[R]:
+    return [*map(function, items)]
+
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)]
+            arguments = map(str, [theirs.fileno(), module, *sys.path])
+            command = [sys.executable, "-P", "-c", _PROGRAM, *arguments]
             self._process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], env=os.environ | _ENVIRONMENT
             )

@@ -6,6 +6,7 @@ Only clean copies are aligned. A noisy copy has the timing of its clean one.
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from chain.decode.align import Aligner
 from chain.decode.outputs import OutputComputer
 from chain.experiment.folder import Experiment
 from chain.feat.cepstra import NUM_CEPSTRA, principal_axes, with_deltas
+from chain.fst.builder import Graph
 from chain.hmm.build_tree import build_tree
 from chain.hmm.tree import Tree
 from chain.hmm.tree_stats import TreeStats
@@ -24,8 +26,8 @@ from chain.lang.probabilities import learn_probabilities
 from chain.pipeline.corpus import Corpus
 from chain.pipeline.recipe import Recipe
 from chain.pipeline.run import Run
-from chain.supervision.compiler import SupervisionCompiler
-from chain.supervision.gmm_aligner import train_aligner
+from chain.supervision.compiler import SupervisionCompiler, transcript_graph
+from chain.supervision.gmm_aligner import GmmAligner, train_aligner
 from chain.supervision.phone_lattice import PhoneAlignment
 from cudamatrix.threads import num_threads, one_blas_thread
 
@@ -45,7 +47,8 @@ class _Cepstra:
     """The clean copies as Gaussians model them. Each speaker's mean, which stands for the channel, is 0."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._corpus, self._axes = corpus, np.eye(corpus.features.dim, NUM_CEPSTRA, dtype=np.float32)
+        self._features = corpus.features
+        self._axes = np.eye(corpus.features.dim, NUM_CEPSTRA, dtype=np.float32)
         utterances, numbers = corpus.data.utterances, corpus.clean_numbers
         if corpus.front_end.mfcc is None:
             sample = map(corpus.features.utterance, numbers[:: 1 + len(numbers) // _SAMPLE])
@@ -58,7 +61,7 @@ class _Cepstra:
         self._means = (sums / np.maximum(counts, 1)[:, None]).astype(np.float32)
 
     def __call__(self, number: int) -> np.ndarray:
-        centred = self._corpus.features.utterance(number) - self._means[self._speakers[number]]
+        centred = self._features.utterance(number) - self._means[self._speakers[number]]
         return with_deltas(centred @ self._axes[:, : centred.shape[1]])
 
 
@@ -108,11 +111,19 @@ def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlig
         corpus.lang, transcripts, list(_in_parallel(cepstra, sample)), recipe.flat_start_epochs
     )
 
-    def align_copies(numbers: list[int]) -> list[PhoneAlignment | None]:
-        return aligner.align(corpus.word_ids(numbers[0]), map(cepstra, numbers), run.opts.lattice_beam)
+    groups = (list(group) for _, group in itertools.groupby(corpus.clean_numbers, corpus.source_key))
+    jobs = ((transcript_graph(corpus.lang, corpus.word_ids(group[0]).tolist()), group) for group in groups)
+    found = corpus.workers.map_in_batches(
+        partial(_align_copies, aligner, cepstra, run.opts.lattice_beam), jobs
+    )
+    return itertools.chain.from_iterable(found)
 
-    groups = itertools.groupby(corpus.clean_numbers, corpus.source_key)
-    return itertools.chain.from_iterable(_in_parallel(align_copies, (list(group) for _, group in groups)))
+
+def _align_copies(
+    aligner: GmmAligner, cepstra: _Cepstra, lattice_beam: float, job: tuple[Graph, list[int]]
+) -> list[PhoneAlignment | None]:
+    phones, numbers = job
+    return aligner.align(phones, map(cepstra, numbers), lattice_beam)
 
 
 def _by_network(run: Run, corpus: Corpus, experiment: Experiment) -> Iterator[PhoneAlignment | None]:

@@ -14,6 +14,7 @@ from chain.data.augment import keyed_generator, perturb
 from chain.data.data_dir import DataDir
 from chain.errors import OptionError
 from chain.feat.front_end import FrontEnd
+from chain.io.workers import Workers
 from chain.lang.lang import Lang
 from chain.nnet.nnet import Nnet
 from chain.pipeline.options import TrainOptions
@@ -28,7 +29,7 @@ _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.02, 300
 class Corpus:
     """Arrays and numbers go by an utterance's place in `data`. `factor` is the frame subsampling factor.
 
-    is_held_out: no copy of such an utterance is trained on.
+    is_held_out: no copy of such an utterance is trained on. workers: for the stages that go through it all.
     """
 
     data: DataDir
@@ -37,6 +38,7 @@ class Corpus:
     features: FeatureStore
     is_held_out: np.ndarray
     factor: int
+    workers: Workers
 
     @cached_property
     def clean_numbers(self) -> list[int]:

@@ -20,12 +20,14 @@ from chain.batches.stores import FeatureStore
 from chain.data.check import CheckedData, check_data
 from chain.data.data_dir import DataDir
 from chain.data.features import RawFeatures
+from chain.data.reading import MAX_WORKERS
 from chain.errors import OptionError
 from chain.experiment.folder import DEFAULT_SUBSAMPLING, Experiment, Part
 from chain.experiment.lock import locked
 from chain.experiment.metrics import MetricsLog, SkippedRecord, StageRecord
 from chain.experiment.record import Record
 from chain.feat.front_end import FrontEnd
+from chain.io.workers import Workers
 from chain.lang.lang import Lang
 from chain.lang.probabilities import PRONUNCIATIONS
 from chain.nnet.model import read_model
@@ -49,9 +51,11 @@ from chain.pipeline.recipe import Recipe, choose_recipe, decoding_weights, natur
 from chain.pipeline.run import Run
 from chain.trainer.ranks import Ranks, launched_ranks
 from cudamatrix.device import Device, select_device
+from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
 
+_HOURS_A_WORKER = 1.5
 _TRIAL_PDFS = 7  # not a number that an xconfig would give its outputs by chance
 
 
@@ -156,21 +160,28 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
     if run.is_finished:
         return
     run.work.mkdir(exist_ok=True)
-    features = store_features(run, checked, raw, interface.ivector_dim, lang, given.factor)
-    del raw
-    copies = checked.copies
-    corpus = Corpus(copies, lang, checked.front_end, features, hold_out(copies, opts), given.factor)
-    if not stages.has_graphs(run.directory):
-        _make_graphs(run, corpus, given, recipe)
-    if opts.prepare_only:
-        return
-    examples = _make_examples(run, corpus, given, recipe)
+    with _workers(checked.hours * len(opts.speeds)) as workers:
+        features = store_features(run, checked, raw, interface.ivector_dim, lang, given.factor)
+        del raw
+        held_out = hold_out(checked.copies, opts)
+        corpus = Corpus(checked.copies, lang, checked.front_end, features, held_out, given.factor, workers)
+        if not stages.has_graphs(run.directory):
+            _make_graphs(run, corpus, given, recipe)
+        if opts.prepare_only:
+            return
+        examples = _make_examples(run, corpus, given, recipe)
     if given.init:
         nnet = given.init.model.nnet
     else:
         num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
         nnet = new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
     run.train_model(nnet, corpus.minibatches(examples, nnet, recipe, opts), recipe)
+
+
+def _workers(hours: float) -> Workers:
+    """A process takes seconds to start, so each must have some work."""
+    count = min(num_threads(), MAX_WORKERS, int(hours / _HOURS_A_WORKER))
+    return Workers(count if count > 1 else 0, alignment.__name__)
 
 
 def _check(

@@ -4,13 +4,15 @@ A stage reads what it needs from the folder, even if this process has just made 
 computes exactly what an uninterrupted one does.
 """
 
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from chain.batches.stores import Example, ExampleStore
+from chain.batches.stores import Example, ExampleStore, StoredGraph
 from chain.experiment.folder import Experiment
 from chain.fst.acceptors import min_path_length
 from chain.hmm.flat_tree import tied_biphone_tree
@@ -94,9 +96,10 @@ def whole_utterances(run: Run, corpus: Corpus) -> Path:
         graph = compiler.numerator(corpus.word_ids(number))
         if graph is None or (min_path_length(graph) or 0) > frames:
             return [(corpus.key(number), "have no path of their length that the phone LM allows")]
-        return [Example(number, 0, frames, graph)]
+        return [Example(number, 0, frames, StoredGraph.of(graph))]
 
-    _store_examples(run, "transcript graphs", "utterances", path, compile_one, range(len(corpus.data)))
+    compiled = ordered_map(compile_one, range(len(corpus.data)), num_threads(), 4 * num_threads())
+    _store_examples(run, "transcript graphs", "utterances", path, itertools.chain.from_iterable(compiled))
     return path
 
 
@@ -117,24 +120,32 @@ def chunks(run: Run, corpus: Corpus, lattices: Iterable[tuple[int, PhoneLattice]
         SupervisionOptions(tolerance, tolerance, rate),
         constrained=opts.constrained,
     )
-
-    def compile_one(item: tuple[int, PhoneLattice]) -> list[Example | tuple[str, str]]:
-        number, lattice = item
-        frames = -(-lattice.num_frames // rate)
-        count = -(-frames // (opts.chunk_width // corpus.factor))
-        edges = np.arange(count + 1) * frames // count
-        starts, lengths = edges[:-1].tolist(), np.diff(edges).tolist()
-        graphs = compiler.chunks(lattice, starts, lengths)
-        return [
-            (f"{corpus.key(copy)}-{first * corpus.factor}", "have no path that the phone LM allows")
-            if graph is None
-            else Example(copy, first, length, graph)
-            for copy in corpus.copies[number]
-            for first, length, graph in zip(starts, lengths, graphs, strict=True)
-        ]
-
-    _store_examples(run, "chunk graphs", "chunks", path, compile_one, lattices)
+    cut = partial(_cut, compiler, rate, opts.chunk_width // corpus.factor)
+    examples = (
+        (f"{corpus.key(copy)}-{first * corpus.factor}", "have no path that the phone LM allows")
+        if graph is None
+        else Example(copy, first, length, graph)
+        for number, pieces in corpus.workers.map_in_batches(cut, lattices)
+        for copy in corpus.copies[number]
+        for first, length, graph in pieces
+    )
+    _store_examples(run, "chunk graphs", "chunks", path, examples)
     return path
+
+
+def _cut(
+    compiler: ChunkCompiler, rate: int, width: int, item: tuple[int, PhoneLattice]
+) -> tuple[int, list[tuple[int, int, StoredGraph | None]]]:
+    """The utterance's number, and each chunk's first output frame, length and graph."""
+    number, lattice = item
+    frames = -(-lattice.num_frames // rate)
+    count = -(-frames // width)
+    edges = np.arange(count + 1) * frames // count
+    starts, lengths = edges[:-1].tolist(), np.diff(edges).tolist()
+    graphs = (
+        None if fst is None else StoredGraph.of(fst) for fst in compiler.chunks(lattice, starts, lengths)
+    )
+    return number, list(zip(starts, lengths, graphs, strict=True))
 
 
 def _seconds(corpus: Corpus, number: int) -> float:
@@ -142,16 +153,18 @@ def _seconds(corpus: Corpus, number: int) -> float:
 
 
 def _store_examples(
-    run: Run, stage: str, unit: str, path: Path, compile_one: Callable[..., list], items: Iterable
+    run: Run, stage: str, unit: str, path: Path, results: Iterable[Example | tuple[str, str]]
 ) -> None:
-    """`compile_one` turns an item into examples, with a key and a reason in place of each that fails."""
+    """`results` has a key and a reason in place of each example that failed."""
 
     def examples() -> Iterator[Example]:
         skipped, total = {}, 0
-        for results in ordered_map(compile_one, items, num_threads(), 4 * num_threads()):
-            total += len(results)
-            skipped.update(dict(result for result in results if not isinstance(result, Example)))
-            yield from (result for result in results if isinstance(result, Example))
+        for result in results:
+            total += 1
+            if isinstance(result, Example):
+                yield result
+            else:
+                skipped[result[0]] = result[1]
         run.report_skipped(stage, skipped, total, unit)
         details[unit] = total - len(skipped)
 

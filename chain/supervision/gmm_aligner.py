@@ -50,31 +50,34 @@ class _Hmms:
     def __init__(self, lang: Lang, tree: Tree) -> None:
         states = [HmmState(n, n, ((n, 0.5), (n + 1, 0.5))) for n in range(NUM_STATES)]
         topology = Topology(((*states, HmmState(NO_PDF, NO_PDF, ())),), dict.fromkeys(lang.real_phones, 0))
-        self.lang, self.tree, self.transitions = lang, tree, TransitionModel.from_tree(tree, topology)
+        self.tree, self.transitions = tree, TransitionModel.from_tree(tree, topology)
+        self._source = str(lang.directory)
         self._expander = HmmExpander(tree, self.transitions, transition_scale=0.0)
 
     def expand(self, phones: Graph) -> Graph:
         arcs = phones.arcs.copy()
         arcs["olabel"] = np.arange(1, len(arcs) + 1)
-        return self._expander.expand(phones._replace(arcs=arcs), str(self.lang.directory))
+        return self._expander.expand(phones._replace(arcs=arcs), self._source)
 
 
 class GmmAligner:
-    """Threads may share one."""
+    """It holds no lexicon, so that it is quickly sent to other processes."""
 
     def __init__(self, hmms: _Hmms, model: Mixtures) -> None:
         self._hmms, self._model = hmms, model
 
     def align(
-        self, words: np.ndarray, copies: Iterable[np.ndarray], lattice_beam: float
+        self, phones: Graph, copies: Iterable[np.ndarray], lattice_beam: float
     ) -> list[PhoneAlignment | None]:
-        """Of each copy's frames, with the pronunciations and silences within `lattice_beam` of the best."""
-        phones = transcript_graph(self._hmms.lang, words.tolist())
+        """Of each copy's frames, with the pronunciations and silences within `lattice_beam` of the best.
+
+        phones: the `transcript_graph` of their words.
+        """
         graph = self._hmms.expand(phones)
-        return [self._align(len(words), phones, graph, frames, lattice_beam) for frames in copies]
+        return [self._align(phones, graph, frames, lattice_beam) for frames in copies]
 
     def _align(
-        self, num_words: int, phones: Graph, graph: Graph, frames: np.ndarray, lattice_beam: float
+        self, phones: Graph, graph: Graph, frames: np.ndarray, lattice_beam: float
     ) -> PhoneAlignment | None:
         paths = best_paths(graph, self._hmms.transitions.pdf, self._model, frames, max(_BEAM, lattice_beam))
         if paths is None:
@@ -86,7 +89,7 @@ class GmmAligner:
         paths.excess[best + 1] = 0
         kept = np.flatnonzero(paths.excess[1:] <= lattice_beam)
         columns = sources[kept], phones.arcs["nextstate"][kept], phones.arcs["ilabel"][kept]
-        is_between_words = sources[best] < 2 * num_words + 2
+        is_between_words = sources[best] <= np.flatnonzero(phones.final < np.inf)[-1]
         return PhoneAlignment(
             phones.arcs["ilabel"][best],
             np.diff(starts, append=len(frames)),

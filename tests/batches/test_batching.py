@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from chain.batches.batching import CorpusMinibatches, MinibatchCutter, make_buckets
-from chain.batches.stores import AlignmentStore, Example, ExampleStore, FeatureStore
+from chain.batches.stores import AlignmentStore, Example, ExampleStore, FeatureStore, StoredGraph
 from chain.data.data_dir import Utterance
 from chain.data.features import NetworkInput
 from chain.errors import FormatError
@@ -35,7 +35,8 @@ def counting_source(folder, lengths, seed=0):
         folder / "f", [(u, NetworkInput(UTTERANCE, m, m[::10])) for u, m in enumerate(matrices)]
     )
     ExampleStore.write(
-        folder / "e", [Example(u, 0, n, loop_graph(u + 1, 1 + u % 3)) for u, n in enumerate(lengths)]
+        folder / "e",
+        [Example(u, 0, n, StoredGraph.of(loop_graph(u + 1, 1 + u % 3))) for u, n in enumerate(lengths)],
     )
     keys = [f"u{u}" for u in range(len(lengths))]
     cutter = MinibatchCutter(

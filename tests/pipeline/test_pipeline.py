@@ -10,6 +10,7 @@ import pytest
 from chain.errors import ChainError, DataError, OptionError
 from chain.experiment.folder import Experiment
 from chain.experiment.metrics import ProgressRecord, SkippedRecord, StageRecord, read_metrics
+from chain.io.workers import Workers
 from chain.lang.prepare_lang import prepare_lang
 from chain.nnet.model import read_nnet
 from chain.trainer.step import Trainer
@@ -51,6 +52,12 @@ def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
     )
     assert (experiment.tree.context_width, experiment.front_end.cmvn.mode) == (2, "online")
     assert not (tiny_experiment / "work").exists()
+
+
+def test_worker_processes_give_the_same_model(tiny_corpus, tiny_experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr("chain.pipeline.pipeline._workers", lambda hours: Workers(2))
+    train_tiny(tiny_corpus, tmp_path)
+    assert (tmp_path / "final.mdl").read_bytes() == (tiny_experiment / "final.mdl").read_bytes()
 
 
 def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):

@@ -13,6 +13,7 @@ from chain.fst.builder import to_fst, to_graph
 from chain.hmm.gmm import WIDTH, Mixtures, fit_mixtures, overall_moments
 from chain.io.fst import Fst
 from chain.lang.prepare_lang import LangOptions, prepare_lang
+from chain.supervision.compiler import transcript_graph
 from chain.supervision.gmm_aligner import train_aligner
 from chain.supervision.viterbi import ACOUSTIC_SCALE, best_paths
 
@@ -59,7 +60,7 @@ def test_it_finds_the_pronunciations_and_silences_that_were_said(lang, seed, pau
     utterances = list(corpus(lang, seed, pause_share))
     aligner, same, errors = trained(lang, utterances), 0, []
     for words, frames, phones, durations in utterances:
-        (found,) = aligner.align(words, [frames], lattice_beam=0)
+        (found,) = aligner.align(transcript_graph(lang, words.tolist()), [frames], lattice_beam=0)
         assert [word for word, _ in found.spoken_words() if word] == words.tolist()
         if np.array_equal(found.phones, phones):
             same += 1
@@ -72,12 +73,13 @@ def test_the_lattice_holds_the_best_path_and_grows_with_its_beam(lang):
     utterances = list(corpus(lang, 0, 0.2))
     aligner = trained(lang, utterances)
     words, frames, *_ = next(u for u in utterances if lang.words["name"] in u[0])
-    best, wide = (aligner.align(words, [frames], beam)[0] for beam in (0, 100))
+    phones = transcript_graph(lang, words.tolist())
+    best, wide = (aligner.align(phones, [frames], beam)[0] for beam in (0, 100))
     assert_array_equal(best.phones, wide.phones)
     assert sorted(best.lattice().spans[:, 1]) == best.durations.cumsum().tolist()
     assert set(best.alternatives.tolist()) < set(wide.alternatives.tolist())
     assert {lang.phones["a"], lang.phones["e"]} <= set(wide.alternatives["phone"].tolist())
-    short, whole = aligner.align(words, [frames[: 2 * len(words)], frames], 0)
+    short, whole = aligner.align(phones, [frames[: 2 * len(words)], frames], 0)
     assert short is None
     assert whole.durations.tolist() == best.durations.tolist()
 
@@ -88,9 +90,10 @@ def test_the_model_does_not_depend_on_the_number_of_threads(lang, monkeypatch):
         for module in ("chain.hmm.gmm", "chain.supervision.gmm_aligner"):
             monkeypatch.setattr(f"{module}.num_threads", lambda threads=threads: threads)
         aligner = trained(lang, utterances)
-        spans.append(
-            [aligner.align(words, [frames], 20)[0].alternatives.tolist() for words, frames, *_ in utterances]
+        found = (
+            aligner.align(transcript_graph(lang, w.tolist()), [frames], 20) for w, frames, *_ in utterances
         )
+        spans.append([alignment.alternatives.tolist() for (alignment,) in found])
     assert spans[0] == spans[1]
 
 
