@@ -50,10 +50,16 @@ def new_composition(
 
 
 @jit(_nrt=False, forceinline=True)
+def place_of(composition: Composition, state: int, context: int) -> int:
+    """In the directory."""
+    return ((state * 0x2545F491 + context * 0x4F1BBCDD) >> 12) & (len(composition.directory) - 1)
+
+
+@jit(_nrt=False, forceinline=True)
 def arcs_of(composition: Composition, state: int, context: int) -> tuple[int, int]:
     """The range of `composition.arcs` that leave a state. It holds until the next call."""
     directory, used = composition.directory, composition.used
-    entry = directory[((state * 0x2545F491 + context * 0x4F1BBCDD) >> 12) & (len(directory) - 1)]
+    entry = directory[place_of(composition, state, context)]
     if entry.state != state or entry.context != context:
         begin = used[0]
         _compose(composition, state, context)

@@ -12,7 +12,8 @@ and Schalkwyk (2009). Words are numbered so that a reach is a few intervals, and
 give the probability of each.
 
 Potentials are remembered in a table of fixed size, which all threads share without a lock: an entry is one
-64-bit word that holds both its key and its value.
+64-bit word that holds its value, and all of its key that its place does not tell. Reaches are numbered in the
+order of HCL's states, and their entries for one g lie side by side, so the arcs of a state share cache lines.
 """
 
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from chain.search.grammar import Grammar, lower_bound
 from chain.search.word_lattice import mix
 from cudamatrix.jit import jit
 
-_MEMO_BITS, _TAG_BITS = 20, 40  # together they hold a key
+_MEMO_BITS, _CONTEXT_BITS = 20, 30
 _VALUE_BITS, _STEPS_PER_UNIT = 23, 256
 _ZERO, _INFINITE = 1 << (_VALUE_BITS - 1), (1 << _VALUE_BITS) - 1
 _LEAST_PROBABILITY = 1e-15  # that running sums can tell from 0
@@ -51,6 +52,8 @@ def prepare_lookahead(
 ) -> LookaheadTables:
     """State h of HCL reaches the ascending, half-open intervals[offsets[h] : offsets[h + 1]] of labels."""
     _, examples, set_of = np.unique(_digests(offsets, intervals), return_index=True, return_inverse=True)
+    order = np.argsort(examples)
+    examples, set_of = examples[order], np.argsort(order)[set_of]
     counts = offsets[examples + 1] - offsets[examples]
     sets = offsets_of(counts)
     kept = intervals[np.repeat(offsets[examples] - sets[:-1], counts) + np.arange(sets[-1])]
@@ -63,8 +66,8 @@ def prepare_lookahead(
 def potential(lookahead: LookaheadTables, state: int, context: int) -> np.float32:
     """phi, rounded so that its differences are exact."""
     reach = lookahead.set_of[state]
-    key = (np.int64(reach) << 30 | context) * 0x1E3779B97F4A7C15  # odd, so its low 60 bits are one to one
-    slot, tag = (key >> _TAG_BITS) & ((1 << _MEMO_BITS) - 1), key & ((1 << _TAG_BITS) - 1)
+    slot = (reach + (context * 0x1E3779B97F4A7C15 >> 32)) & ((1 << _MEMO_BITS) - 1)
+    tag = np.int64(reach) >> _MEMO_BITS << _CONTEXT_BITS | context
     entry = lookahead.memo[slot]
     if entry >> _VALUE_BITS != tag:
         entry = lookahead.memo[slot] = tag << _VALUE_BITS | _encoded_potential(lookahead, reach, context)
