@@ -14,7 +14,7 @@ from chain.errors import DataError
 from chain.fst.fst_ops import expand_ranges
 from chain.lm.ngram import NEVER, TINY, NgramModel, Ngrams
 
-_LONGEST_ENDING, _ENOUGH_KIN = 4, 5
+_LONGEST_ENDING, _ENOUGH_KIN = 4, 30
 _MOST_NEIGHBOURS, _MOST_IN_ALL = 300, 60_000  # of an ending, on each side
 _LEAST_REST = 0.01  # that is left to backing off
 _ITERATIONS = 5
@@ -46,14 +46,15 @@ def add_words(model: NgramModel, probabilities: Mapping[str, float]) -> NgramMod
     if lacking.sum() >= 1 or min(probabilities.values(), default=1) <= 0:
         raise DataError("the probabilities of added words must be above 0, and sum to less than 1")
 
-    before, after = _neighbours(words, np.flatnonzero(lacking), shares, excess)
+    before, after = _neighbours(words, lacking, shares, excess)
     raises = lacking * _rest(before, len(words)) / max(shares @ backoff, _LEAST_REST)
-    raises /= max(1, 2 * raises.sum() / (1 + lacking.sum()))  # the other unigrams must keep some
+    scale = 1 / (1 - lacking.sum() + raises.sum())  # makes up for the division by `totals`
+    raises *= scale
     kept = 1 - raises.sum()
     alone = kept * alone + raises
     orders = [Ngrams(np.arange(len(words), dtype=np.int32)[:, None], _costs(alone), np.zeros(len(words)))]
     if longer:
-        entering = before.values * lacking[before.rows] / shares[before.columns]
+        entering = scale * before.values * lacking[before.rows] / shares[before.columns]
         odds = after.values / _rest(after, len(words))[after.rows]
         added = _summed(
             _Pairs(before.columns, before.rows, entering),
@@ -89,16 +90,22 @@ def _shares(model: NgramModel, alone: np.ndarray, backoff: np.ndarray, excess: _
 
 
 def _neighbours(
-    words: Sequence[str], chosen: np.ndarray, shares: np.ndarray, excess: _Pairs
+    words: Sequence[str], lacking: np.ndarray, shares: np.ndarray, excess: _Pairs
 ) -> tuple[_Pairs, _Pairs]:
-    """Before and after each chosen word, the commonest words, and how often its kin have them by a bigram."""
+    """Before and after each word that lacks some share, the commonest words, and how often its kin have them
+    by a bigram. None of the kin counts for more than such a word lacks on average, or "and" would speak
+    for all that end in "nd".
+    """
+    chosen = np.flatnonzero(lacking)
+    counts = np.minimum(shares, lacking.sum() / max(len(chosen), 1))
     most = min(_MOST_NEIGHBOURS, _MOST_IN_ALL // max(len(chosen), 1))
     joint = shares[excess.rows] * excess.values
     sides: tuple[list[_Pairs], list[_Pairs]] = [], []
-    for kin, weights in _kin(words, chosen, shares):
+    for kin, weights in _kin(words, chosen, counts):
         for side, (own, other) in zip(sides, [excess[1::-1], excess[:2]], strict=True):
             used = (kin[own] >= 0) & (joint > TINY**2)
-            of_kin = _summed(_Pairs(kin[own[used]], other[used], joint[used]))
+            counted = joint[used] * counts[own[used]] / np.maximum(shares[own[used]], TINY**2)
+            of_kin = _summed(_Pairs(kin[own[used]], other[used], counted))
             order = np.lexsort((-of_kin.values, of_kin.rows))
             starts, ends = np.searchsorted(of_kin.rows, [kin[chosen], kin[chosen] + 1])
             word, places = expand_ranges(starts, np.minimum(ends - starts, most))

@@ -113,7 +113,7 @@ def test_an_added_word_is_said_as_often_as_asked_and_a_known_one_never_less(orde
 
 
 def test_an_added_word_has_the_neighbours_of_the_words_that_end_like_it():
-    stems = [a + b for a in "bdfgkl" for b in "aeiou"]
+    stems = [a + b for a in "bdfgklmnpr" for b in "aeiou"]
     text = [["be", f"{stem}ing", "it"] for stem in stems] + [["two", f"{stem}s", "are"] for stem in stems]
     model = add_words(estimate(text * 5, 3), {"zzing": 0.01, "zzs": 0.01})
 
@@ -134,3 +134,12 @@ def test_pruning_keeps_what_predicts():
         < 1.1 * perplexity(model, held_out)
         < 0.5 * perplexity(unigrams, held_out)
     )
+
+
+def test_one_frequent_word_does_not_decide_the_neighbours_of_its_ending():
+    text = [["the", f"{a}{b}nd", "of"] for a in "bdfgklmnpr" for b in "aeiou"] * 5 + [
+        ["go", "and", "see"]
+    ] * 2000
+    model = add_words(estimate(text, 2), {"zznd": 0.001})
+    like_most, like_one = (model.costs(model.ids(["zznd", word]))[1] for word in ("of", "see"))
+    assert like_most < like_one - 1
