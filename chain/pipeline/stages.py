@@ -4,7 +4,6 @@ A stage reads what it needs from the folder, even if this process has just made 
 computes exactly what an uninterrupted one does.
 """
 
-import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -89,17 +88,17 @@ def whole_utterances(run: Run, corpus: Corpus) -> Path:
     normalization = read_fst(experiment.path("normalization"))
     compiler = SupervisionCompiler(corpus.lang, experiment.tree, experiment.transition_model, normalization)
 
-    def compile_one(number: int) -> list[Example | tuple[str, str]]:
+    def compile_one(number: int) -> Example | tuple[str, str]:
         frames = corpus.output_frames(number)
         if _seconds(corpus, number) > MAX_FLAT_START_SECONDS:
-            return [(corpus.key(number), f"are over {MAX_FLAT_START_SECONDS} s long and need segments")]
+            return corpus.key(number), f"are over {MAX_FLAT_START_SECONDS} s long and need segments"
         graph = compiler.numerator(corpus.word_ids(number))
         if graph is None or (min_path_length(graph) or 0) > frames:
-            return [(corpus.key(number), "have no path of their length that the phone LM allows")]
-        return [Example(number, 0, frames, StoredGraph.of(graph))]
+            return corpus.key(number), "have no path of their length that the phone LM allows"
+        return Example(number, 0, frames, StoredGraph.of(graph))
 
     compiled = ordered_map(compile_one, range(len(corpus.data)), num_threads(), 4 * num_threads())
-    _store_examples(run, "transcript graphs", "utterances", path, itertools.chain.from_iterable(compiled))
+    _store_examples(run, "transcript graphs", "utterances", path, compiled)
     return path
 
 
