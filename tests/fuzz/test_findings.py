@@ -1,5 +1,6 @@
 """Damage that passes a parser's syntax, and that would overflow, hang or exhaust memory later."""
 
+import re
 import shutil
 
 import numpy as np
@@ -104,10 +105,10 @@ def test_an_extractor_that_overflows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(b"PK\1\2-\3-", b"PK\1\2-\3\xfe"), (b"(9999,), }     ", b"(99999999999,)}")]
+    ("old", "new"), [(rb"(?<=PK\x01\x02..).", b"\xfe"), (rb"\(9999,\), }     ", b"(99999999999,)}")]
 )
 def test_a_checkpoint_with_another_version_or_size(tmp_path, old, new):
     Checkpoint(round_start=np.zeros(9999)).save(path := tmp_path / "checkpoint.npz")
-    path.write_bytes(path.read_bytes().replace(old, new))
+    path.write_bytes(re.sub(old, new, path.read_bytes()))
     with pytest.raises(ChainError, match="is damaged"):
         Checkpoint.load(path)
