@@ -18,6 +18,7 @@ from chain.supervision.phone_lattice import ALTERNATIVE, PhoneAlignment
 from cudamatrix.jit import jit
 
 _LEVEL = np.dtype("<i2")
+_TOP_LEVEL = np.iinfo(_LEVEL).max
 _STATE = np.dtype([("num_arcs", "<i4"), ("final", "<f4")])
 _SEGMENT = np.dtype(("<i4", (3,)))
 _READ_TOGETHER = 256  # alignments
@@ -37,8 +38,8 @@ class FeatureStore(RecordFile):
         """`inputs` has each utterance's number once, in any order."""
 
         def record(number: int, item: NetworkInput) -> tuple[tuple, bytes]:
-            scale = np.float32(np.abs(item.features).max() / np.iinfo(_LEVEL).max) or np.float32(1)
-            levels = np.rint(item.features / scale).astype(_LEVEL)
+            levels = np.empty(item.features.shape, _LEVEL)
+            scale = _quantize(np.ravel(item.features), levels.ravel())
             ivectors = np.empty((0, 0), "<f4") if item.ivectors is None else item.ivectors.astype("<f4")
             values = (number, *levels.shape, *ivectors.shape, item.ivector_period, scale)
             return values, levels.tobytes() + ivectors.tobytes()
@@ -81,6 +82,20 @@ class FeatureStore(RecordFile):
         return NetworkInput(utterance, features, ivectors, period)
 
 
+@jit(error_model="numpy")
+def _quantize(values: np.ndarray, levels: np.ndarray) -> float:
+    """Fill `levels`, and return their scale. It is one call, since the threads that make `values` keep
+    taking the interpreter.
+    """
+    peak = np.float32(0)
+    for i in range(len(values)):
+        peak = max(peak, abs(values[i]))
+    scale = np.float32(peak / np.float32(_TOP_LEVEL)) or np.float32(1)
+    for i in range(len(values)):
+        levels[i] = np.int32(np.rint(values[i] / scale))
+    return scale
+
+
 @jit()
 def _scale_rows(levels: np.ndarray, rows: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None:
     """values[t, n] = scales[n] * levels[rows[t, n]]"""
@@ -108,16 +123,23 @@ class AlignmentStore(RecordFile):
     def rate(self) -> int:
         return int(self.index["rate"][0])
 
+    @property
+    def parts(self) -> range:
+        return range(0, len(self), _READ_TOGETHER)
+
+    def read_part(self, first: int) -> Iterator[tuple[int, PhoneAlignment]]:
+        entries = self.index[first : first + _READ_TOGETHER]
+        offsets, phones, others = entries["offset"], entries["phones"], entries["alternatives"]
+        segments = np.split(self.gather(offsets, phones, _SEGMENT), phones.cumsum()[:-1])
+        offsets = offsets + phones * _SEGMENT.itemsize
+        alternatives = np.split(self.gather(offsets, others, ALTERNATIVE), others.cumsum()[:-1])
+        for number, rows, arcs in zip(entries["utterance"].tolist(), segments, alternatives, strict=True):
+            best, durations, words = rows.T.copy()
+            yield number, PhoneAlignment(best, durations, words, arcs)
+
     def __iter__(self) -> Iterator[tuple[int, PhoneAlignment]]:
-        for first in range(0, len(self), _READ_TOGETHER):
-            entries = self.index[first : first + _READ_TOGETHER]
-            offsets, phones, others = entries["offset"], entries["phones"], entries["alternatives"]
-            segments = np.split(self.gather(offsets, phones, _SEGMENT), phones.cumsum()[:-1])
-            offsets = offsets + phones * _SEGMENT.itemsize
-            alternatives = np.split(self.gather(offsets, others, ALTERNATIVE), others.cumsum()[:-1])
-            for number, rows, arcs in zip(entries["utterance"].tolist(), segments, alternatives, strict=True):
-                best, durations, words = rows.T.copy()
-                yield number, PhoneAlignment(best, durations, words, arcs)
+        for first in self.parts:
+            yield from self.read_part(first)
 
 
 class StoredGraph(NamedTuple):

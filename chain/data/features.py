@@ -44,6 +44,7 @@ class RawFeatures:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.utterances: list[Utterance] = []
+        self._speaker_stats: dict[str, np.ndarray] = {}
         self._folder = folder or tempfile.gettempdir()
         self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
         self._descriptor, name = tempfile.mkstemp(dir=folder)
@@ -52,6 +53,8 @@ class RawFeatures:
 
     def add(self, utterance: Utterance, features: np.ndarray) -> None:
         self.utterances.append(utterance)
+        stats = self._speaker_stats
+        stats[utterance.speaker] = cmvn_stats(features) + stats.get(utterance.speaker, 0)
         try:
             with open(self._descriptor, "wb", closefd=False) as file:
                 self._places[utterance.key] = file.tell(), features.shape
@@ -71,22 +74,15 @@ class RawFeatures:
             lambda u: function(u, self[u.key]), self.utterances, num_threads(), 2 * num_threads()
         )
 
-    def speaker_stats(self) -> dict[str, np.ndarray]:
-        totals: dict[str, np.ndarray] = {}
-        for speaker, stats in self.map(lambda u, features: (u.speaker, cmvn_stats(features))):
-            totals[speaker] = stats + totals.get(speaker, 0)
-        return totals
-
     def with_global_stats(self, front_end: FrontEnd) -> FrontEnd:
         """The front end, with statistics from this training set if it normalises online and has none yet."""
         if front_end.cmvn.mode != "online" or front_end.cmvn.global_stats is not None:
             return front_end
-        stats = np.sum(list(self.speaker_stats().values()), axis=0)
+        stats = np.sum(list(self._speaker_stats.values()), axis=0)
         return dataclasses.replace(front_end, cmvn=dataclasses.replace(front_end.cmvn, global_stats=stats))
 
     def network_inputs(self, front_end: FrontEnd) -> Iterator[NetworkInput]:
-        stats = self.speaker_stats() if front_end.cmvn.mode == "speaker" else {}
-        inputs = self.map(lambda u, features: network_input(u, features, front_end, stats.get(u.speaker)))
+        inputs = self.map(lambda u, x: network_input(u, x, front_end, self._speaker_stats[u.speaker]))
         if not isinstance(archive := front_end.ivectors, IvectorArchive):
             yield from inputs
             return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from chain.errors import DataError
@@ -9,7 +11,6 @@ from chain.lang.topology import MAX_PHONE
 from cudamatrix.jit import jit
 
 _MAX_CLASSES = 8
-_BATCH_ROWS = 50_000
 
 
 class TreeStats:
@@ -18,9 +19,8 @@ class TreeStats:
     def __init__(self, context_width: int = 2) -> None:
         self.context_width, self.num_classes = context_width, 0
         self._shape = (*[MAX_PHONE + 1] * context_width, _MAX_CLASSES)
-        self._codes: list[np.ndarray] = []
-        self._sums: list[np.ndarray] = []  # each [len(codes), 1 + 2 dim]
-        self._new_rows = 0
+        self._rows: dict[int, int] = {}  # of `_sums`, by the code of a window and pdf-class
+        self._sums = np.zeros((0, 0))
 
     def add(self, phones: np.ndarray, durations: np.ndarray, features: np.ndarray) -> None:
         """Add an utterance: phones [k], the frames [k, pdf-classes] of each, and features [frames, dim]."""
@@ -32,26 +32,29 @@ class TreeStats:
         padded = np.concatenate([[0], phones, [0]])
         window = [padded[key : key + len(phones), None] for key in range(self.context_width)]
         codes = np.ravel_multi_index((*window, np.arange(self.num_classes)), self._shape)[durations > 0]
-        sums = np.zeros((len(codes), 1 + 2 * features.shape[1]))
-        _add_runs(np.ascontiguousarray(features, np.float32), durations[durations > 0].astype(np.int64), sums)
-        self._codes.append(codes)
-        self._sums.append(sums)
-        self._new_rows += len(codes)
-        if self._new_rows > max(_BATCH_ROWS, len(self._codes[0])):
-            self._reduce()
+        rows = self._find_rows(codes.tolist(), 1 + 2 * features.shape[1])
+        lengths = durations[durations > 0].astype(np.int64)
+        _add_runs(np.ascontiguousarray(features, np.float32), lengths, rows, self._sums)
+
+    def merge(self, other: TreeStats) -> None:
+        """Add all the utterances of `other`, which has some."""
+        self.num_classes, rows = other.num_classes, self._find_rows(other._rows, other._sums.shape[1])
+        _add_rows(other._sums, np.arange(len(rows)), rows, self._sums)
 
     def totals(self) -> tuple[np.ndarray, np.ndarray]:
         """Events [n, width + 1], phones or 0 and then the pdf-class; sums [n, 1 + 2 dim] of 1, x, x^2."""
-        if not self._codes:
+        if not self._rows:
             raise DataError("no utterance was aligned, so there is nothing to build a tree from")
-        self._reduce()
-        return np.column_stack(np.unravel_index(self._codes[0], self._shape)), self._sums[0]
+        order = np.argsort(codes := np.array(list(self._rows)))
+        return np.column_stack(np.unravel_index(codes[order], self._shape)), self._sums[order]
 
-    def _reduce(self) -> None:
-        distinct, inverse = np.unique(np.concatenate(self._codes), return_inverse=True)
-        sums = np.concatenate(self._sums)
-        self._codes, self._sums = [distinct], [sum_rows(sums, np.arange(len(sums)), inverse, len(distinct))]
-        self._new_rows = 0
+    def _find_rows(self, codes: Iterable[int], width: int) -> np.ndarray:
+        """New codes get rows of zeros."""
+        rows = [self._rows.setdefault(code, len(self._rows)) for code in codes]
+        if len(self._rows) > len(self._sums):
+            more = np.zeros((len(self._rows) * 3 // 2 - len(self._sums), width))
+            self._sums = np.concatenate([self._sums.reshape(-1, width), more])
+        return np.array(rows, np.int64)
 
 
 def sum_rows(matrix: np.ndarray, rows: np.ndarray, groups: np.ndarray, num_groups: int) -> np.ndarray:
@@ -69,13 +72,15 @@ def _add_rows(matrix: np.ndarray, rows: np.ndarray, groups: np.ndarray, sums: np
 
 
 @jit()
-def _add_runs(features: np.ndarray, lengths: np.ndarray, sums: np.ndarray) -> None:
+def _add_runs(features: np.ndarray, lengths: np.ndarray, rows: np.ndarray, sums: np.ndarray) -> None:
     dim, t = features.shape[1], 0
     for run in range(len(lengths)):
-        sums[run, 0] = lengths[run]
+        row = sums[rows[run]]
+        row[0] += lengths[run]
+        values, squares = row[1 : 1 + dim], row[1 + dim :]
         for _ in range(lengths[run]):
             for d in range(dim):
                 value = np.float64(features[t, d])
-                sums[run, 1 + d] += value
-                sums[run, 1 + dim + d] += value * value
+                values[d] += value
+                squares[d] += value * value
             t += 1

@@ -12,6 +12,7 @@ and ties by state number; doing the same gives its model exactly.
 
 from __future__ import annotations
 
+import functools
 import heapq
 import logging
 import math
@@ -23,6 +24,7 @@ import numpy as np
 from chain.errors import DataError, OptionError
 from chain.io.fst import Fst
 from chain.lang.lang import Lang
+from chain.lang.lexicon import many_objects
 from chain.lang.topology import MAX_PHONE
 from chain.options import option
 
@@ -75,6 +77,7 @@ def flat_start_phone_sequences(
             yield np.array(phones or silence, np.int32)
 
 
+@many_objects()
 def estimate_phone_lm(
     sequences: Iterable[np.ndarray], opts: PhoneLmOptions = _DEFAULTS, source: str = "the phone sequences"
 ) -> Fst:
@@ -150,6 +153,7 @@ def _codes(rows: np.ndarray) -> np.ndarray:
     return codes
 
 
+@functools.lru_cache(1 << 14)
 def _entropy_term(count: int) -> float:
     return count * math.log(count) if count else 0.0
 

@@ -5,9 +5,8 @@ Only clean copies are aligned. A noisy copy has the timing of its clean one.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,53 +15,26 @@ from chain.data.augment import keyed_generator
 from chain.decode.align import Aligner
 from chain.decode.outputs import OutputComputer
 from chain.experiment.folder import Experiment
-from chain.feat.cepstra import NUM_CEPSTRA, principal_axes, with_deltas
 from chain.fst.builder import Graph
 from chain.hmm.build_tree import build_tree
 from chain.hmm.tree import Tree
 from chain.hmm.tree_stats import TreeStats
-from chain.io.background import ordered_map
 from chain.lang.probabilities import learn_probabilities
+from chain.pipeline.cepstra import Cepstra
 from chain.pipeline.corpus import Corpus
 from chain.pipeline.recipe import Recipe
 from chain.pipeline.run import Run
 from chain.supervision.compiler import SupervisionCompiler, transcript_graph
 from chain.supervision.gmm_aligner import GmmAligner, train_aligner
 from chain.supervision.phone_lattice import PhoneAlignment
-from cudamatrix.threads import num_threads, one_blas_thread
+from cudamatrix.threads import one_blas_thread
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 ALIGNMENTS = "phone_alignments"
 
 _TRAINING_FRAMES = 2_000_000  # of the aligner, which holds them in memory
 _SHORT_FRAMES = 800
-_SAMPLE = 200  # utterances that give the principal axes
-
-
-class _Cepstra:
-    """The clean copies as Gaussians model them. Each speaker's mean, which stands for the channel, is 0."""
-
-    def __init__(self, corpus: Corpus) -> None:
-        self._features = corpus.features
-        self._axes = np.eye(corpus.features.dim, NUM_CEPSTRA, dtype=np.float32)
-        utterances, numbers = corpus.data.utterances, corpus.clean_numbers
-        if corpus.front_end.mfcc is None:
-            sample = map(corpus.features.utterance, numbers[:: 1 + len(numbers) // _SAMPLE])
-            self._axes = principal_axes(np.concatenate([frames - frames.mean(axis=0) for frames in sample]))
-        self._speakers = np.unique([u.speaker for u in utterances], return_inverse=True)[1]
-        sums = np.zeros((self._speakers.max() + 1, corpus.features.dim))
-        totals = _in_parallel(lambda number: corpus.features.utterance(number).sum(axis=0), numbers)
-        np.add.at(sums, self._speakers[numbers], np.array(list(totals)))
-        counts = np.bincount(self._speakers[numbers], corpus.features.num_frames[numbers], len(sums))
-        self._means = (sums / np.maximum(counts, 1)[:, None]).astype(np.float32)
-
-    def __call__(self, number: int) -> np.ndarray:
-        centred = self._features.utterance(number) - self._means[self._speakers[number]]
-        return with_deltas(centred @ self._axes[:, : centred.shape[1]])
 
 
 def align(run: Run, corpus: Corpus, recipe: Recipe, model: Experiment | None) -> AlignmentStore:
@@ -78,10 +50,10 @@ def align(run: Run, corpus: Corpus, recipe: Recipe, model: Experiment | None) ->
 def grow_tree(run: Run, corpus: Corpus, alignments: AlignmentStore, max_leaves: int) -> Tree:
     """A phone's first output frame is its first pdf-class, whichever way the frames are shifted."""
     with run.stage("tree") as details, one_blas_thread:
-        stats, cepstra, factor = TreeStats(), _Cepstra(corpus), corpus.factor
-        for found, frames in _in_parallel(lambda item: (item[1], cepstra(item[0])), alignments):
-            first = np.minimum(found.durations, factor)
-            stats.add(found.phones, np.column_stack([first, found.durations - first]), frames)
+        stats, factor, workers = TreeStats(), corpus.factor, corpus.workers
+        gather = partial(_tree_stats, alignments, corpus.cepstra, factor)
+        for part in workers.map(gather, alignments.parts, workers.count + 1):
+            stats.merge(part)
         tree = build_tree(stats, corpus.lang, max_leaves, min_count=20 * factor)
         details.update({"leaves": tree.num_pdfs, "most allowed": max_leaves})
         seen = set(stats.totals()[0][:, 1].tolist()) | set(corpus.lang.silence_phones)
@@ -90,6 +62,14 @@ def grow_tree(run: Run, corpus: Corpus, alignments: AlignmentStore, max_leaves: 
                 "The alignments lack %d phones, which stay untrained: %s", len(unseen), " ".join(unseen)
             )
     return tree
+
+
+def _tree_stats(alignments: AlignmentStore, cepstra: Cepstra, factor: int, part: int) -> TreeStats:
+    stats = TreeStats()
+    for number, found in alignments.read_part(part):
+        first = np.minimum(found.durations, factor)
+        stats.add(found.phones, np.column_stack([first, found.durations - first]), cepstra(number))
+    return stats
 
 
 def learn_lexicon(run: Run, corpus: Corpus, alignments: AlignmentStore) -> None:
@@ -102,14 +82,12 @@ def learn_lexicon(run: Run, corpus: Corpus, alignments: AlignmentStore) -> None:
 
 def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlignment | None]:
     """The aligner is trained on a random sample, with its short utterances first."""
-    cepstra, lengths = _Cepstra(corpus), corpus.features.num_frames
+    cepstra, lengths = corpus.cepstra, corpus.features.num_frames
     shuffled = keyed_generator(run.opts.srand, "aligner", "").permutation(corpus.clean_numbers)
     sample = shuffled[: np.searchsorted(lengths[shuffled].cumsum(), _TRAINING_FRAMES) + 1]
     sample = sample[np.argsort(np.maximum(lengths[sample], _SHORT_FRAMES), kind="stable")]
     transcripts = [corpus.word_ids(number) for number in sample]
-    aligner = train_aligner(
-        corpus.lang, transcripts, list(_in_parallel(cepstra, sample)), recipe.flat_start_epochs
-    )
+    aligner = train_aligner(corpus.lang, transcripts, [*map(cepstra, sample)], recipe.flat_start_epochs)
 
     groups = (list(group) for _, group in itertools.groupby(corpus.clean_numbers, corpus.source_key))
     jobs = ((transcript_graph(corpus.lang, corpus.word_ids(group[0]).tolist()), group) for group in groups)
@@ -120,7 +98,7 @@ def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlig
 
 
 def _align_copies(
-    aligner: GmmAligner, cepstra: _Cepstra, lattice_beam: float, job: tuple[Graph, list[int]]
+    aligner: GmmAligner, cepstra: Cepstra, lattice_beam: float, job: tuple[Graph, list[int]]
 ) -> list[PhoneAlignment | None]:
     phones, numbers = job
     return aligner.align(phones, map(cepstra, numbers), lattice_beam)
@@ -147,7 +125,3 @@ def _counted(
         else:
             yield number, found
     run.report_skipped("alignment", skipped, len(corpus.clean_numbers), "utterances")
-
-
-def _in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    return ordered_map(function, items, num_threads(), 4 * num_threads())

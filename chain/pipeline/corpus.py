@@ -17,6 +17,7 @@ from chain.feat.front_end import FrontEnd
 from chain.io.workers import Workers
 from chain.lang.lang import Lang
 from chain.nnet.nnet import Nnet
+from chain.pipeline.cepstra import Cepstra
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
 
@@ -53,6 +54,11 @@ class Corpus:
         for number, utterance in enumerate(self.data.utterances):
             copies.setdefault(utterance.clean_key, []).append(number)
         return {number: copies[self.key(number)] for number in self.clean_numbers}
+
+    @cached_property
+    def cepstra(self) -> Cepstra:
+        are_mfcc = self.front_end.mfcc is not None
+        return Cepstra(self.features, self.data, self.clean_numbers, are_mfcc, self.workers)
 
     def key(self, number: int) -> str:
         return self.data.utterances[number].key

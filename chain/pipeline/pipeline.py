@@ -13,6 +13,7 @@ import shutil
 import socket
 import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,7 @@ from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
 
-_HOURS_A_WORKER = 1.5
+_HOURS_A_WORKER = 1
 _TRIAL_PDFS = 7  # not a number that an xconfig would give its outputs by chance
 
 
@@ -70,17 +71,18 @@ def train(data_dir: str | Path, lang_dir: str | Path, exp_dir: str | Path, **opt
 
 
 def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions) -> None:
-    with launched_ranks() as ranks:
+    with launched_ranks() as ranks, ExitStack() as stack:
         if (first := ranks.share(exp_dir)) != exp_dir:
             raise OptionError(
                 f"rank 0 trains {first}, and rank {ranks.rank} {exp_dir}; give all ranks one command"
             )
+        if ranks.is_first:
+            stack.enter_context(compiling_ahead())
         device = select_device(opts.use_gpu, index=ranks.gpu)
         if len(places := ranks.gather(f"{device.name} of {socket.gethostname()}")) > 1 and ranks.is_first:
             logger.info("The ranks are on %s", ", ".join(places))
         if ranks.is_first:
-            with compiling_ahead():
-                _lead(data_dir, lang_dir, exp_dir, opts, device, ranks)
+            _lead(data_dir, lang_dir, exp_dir, opts, device, ranks)
             ranks.share(None)
         else:
             while task := ranks.share(None):

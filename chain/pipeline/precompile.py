@@ -1,4 +1,4 @@
-"""Numba's code for the later stages and for decoding, compiled on other cores while the audio is read.
+"""Numba's code for the later stages and for decoding, compiled on the cores that a run leaves free.
 
 Each line of signatures.jsonl is a function and its argument types, in the order in which a run needs them.
 A type is `NAME`, `NAME DIMENSIONS LAYOUT [readonly]` for an array, or a list of a tuple's class and members.
@@ -7,6 +7,7 @@ tests/pipeline/test_precompile.py writes that file. Whatever it lacks is compile
 
 import json
 import logging
+import os
 import pkgutil
 import sys
 import threading
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 SIGNATURES = Path(__file__).with_name("signatures.jsonl")
 
 _LEAST_CORES, _MOST_WORKERS = 4, 8
+_NICENESS = 19  # the audio needs all cores, and the stages after it leave most of them free
 
 
 @contextmanager
@@ -43,7 +45,7 @@ def compiling_ahead() -> Iterator[None]:
 
     def compile_all() -> None:
         try:
-            for _ in workers.map(compile_line, lines, len(lines)):
+            for _ in workers.map(_compile_line, lines, len(lines)):
                 pass
             done.touch()
         except Exception as error:  # also when the workers are stopped
@@ -54,7 +56,8 @@ def compiling_ahead() -> Iterator[None]:
         yield
 
 
-def compile_line(line: str) -> None:
+def _compile_line(line: str) -> None:
+    os.nice(_NICENESS - os.nice(0))
     name, *arguments = json.loads(line)
     pkgutil.resolve_name(name).compile(tuple(map(numba_type, arguments)))
 

@@ -3,7 +3,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from chain.errors import DataError
-from chain.hmm import tree_stats
 from chain.hmm.build_tree import build_tree
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree_stats import TreeStats
@@ -52,10 +51,10 @@ def test_statistics_by_hand():
         stats.add(np.array([1]), np.array([[1, 1]]), np.zeros((3, 1)))
 
 
-def test_statistics_do_not_depend_on_their_batches(utterances, monkeypatch):
-    expected = accumulate(utterances).totals()
-    monkeypatch.setattr(tree_stats, "_BATCH_ROWS", 500)
-    stats = accumulate(utterances)
+def test_statistics_of_parts_merge_into_those_of_the_whole(utterances):
+    expected, stats = accumulate(utterances).totals(), TreeStats()
+    for part in utterances[:1], utterances[1:3], utterances[3:]:
+        stats.merge(accumulate(part))
     assert_array_equal(stats.totals()[0], expected[0])
     assert_allclose(stats.totals()[1], expected[1], rtol=1e-9)
 
