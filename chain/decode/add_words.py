@@ -28,7 +28,7 @@ from chain.lm.estimate import estimate
 from chain.lm.grammar import compile_grammar, for_lexicon, grammar_model
 from chain.lm.ngram import BOS, EOS, NgramModel
 from chain.options import group, option
-from chain.text.forms import folded
+from chain.text.forms import folded, known_forms
 from chain.text.normalize import Normalizer, TextOptions
 from chain.text.sentences import read_sentences
 
@@ -126,10 +126,11 @@ def _read_words(path: Path, normalizer: Normalizer, sources: Sources) -> dict[st
     phones = sources.dictionary.silence + sources.dictionary.nonsilence
     listed: dict[str, set[tuple[str, ...]]] = {}
     like_phones = {_like_a_phone(phone) for phone in phones}
+    forms = known_forms((field for _, fields in lines for field in fields[1:]), phones)
     for number, (written, *rest) in lines:
         if written == "#":
             continue
-        word = VARIANT.sub("", written)
+        word, rest = VARIANT.sub("", written), [forms.get(field, field) for field in rest]
         if like_phones.isdisjoint(map(_like_a_phone, rest)):
             word, rest = " ".join([word, *rest]), []  # a name of several words
         elif unknown := [phone for phone in rest if phone not in phones]:

@@ -11,12 +11,14 @@ from pathlib import Path
 from chain.errors import DataError, FormatError
 from chain.io.text import read_keyed, read_lines
 from chain.lang.lexicon import Entry, Pauses, read_lexicon
+from chain.text.forms import known_forms
 
 logger = logging.getLogger(__name__)
 
 POSITION = re.compile(r"_[BEIS]$")
 
 _UNKNOWN_WORDS = ("<unk>", "<UNK>", "[unk]", "<SPOKEN_NOISE>")
+_LISTS = ("silence_phones", "nonsilence_phones", "optional_silence", "extra_questions")
 _SILENCES = ("SIL", "sil")
 _SPOKEN_NOISES = ("SPN", "spn", "GBG")
 _NON_SPEECH = {*_SILENCES, *_SPOKEN_NOISES, "NSN", "nsn"}
@@ -63,10 +65,14 @@ def make_dictionary(
 ) -> Dictionary:
     """As `read_dictionary`, for the sorted entries of `source`."""
     used = set[str]().union(*(entry.phones for entry in entries))
-    silence, nonsilence, optional, questions = (
-        _read_groups(source / f"{name}.txt")
-        for name in ("silence_phones", "nonsilence_phones", "optional_silence", "extra_questions")
-    )
+    lists = [_read_groups(source / f"{name}.txt") for name in _LISTS]
+    written = {phone for groups in lists for group in groups for phone in group}
+    known = {POSITION.sub("", phone) for phone in model_phones or ()} or written
+    if forms := known_forms(used | written, known):
+        entries = sorted(e._replace(phones=tuple(map(forms.get, e.phones, e.phones))) for e in entries)
+        used = {forms.get(phone, phone) for phone in used}
+        lists = [[[forms.get(phone, phone) for phone in group] for group in groups] for groups in lists]
+    silence, nonsilence, optional, questions = lists
     listed = _listed_phones(source, silence + nonsilence)
     has_roots = bool(nonsilence)
     if nonsilence:

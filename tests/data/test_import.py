@@ -13,7 +13,7 @@ from chain.data.check import CheckOptions, check_data
 from chain.data.data_dir import DataDir, Utterance
 from chain.data.importers.entries import Files
 from chain.data.importers.importer import ImportOptions, import_corpus
-from chain.data.importers.lists import read_list
+from chain.data.importers.lists import read_json, read_list
 from chain.data.importers.splits import hold_out
 from chain.errors import ChainError
 from chain.feat.front_end import FrontEnd
@@ -77,6 +77,9 @@ LAYOUTS = {
             *(json.dumps({"path": f"wavs/{n}.wav", "text": t}) for n, t in ROWS),
             "```",
         ]
+    },
+    "last commas": {
+        "all.jsonl": [json.dumps({"path": f"wavs/{n}.wav", "text": t})[:-1] + ", }" for n, t in ROWS]
     },
     "array": {
         "all.json": [json.dumps([{"audio": {"path": f"{n}.mp3"}, "sentence": t} for n, t in ROWS], indent=1)]
@@ -169,12 +172,17 @@ def test_librispeech_keeps_its_keys_and_parts(tmp_path):
     source = tmp_path / "LibriSpeech"
     for speaker, part in enumerate(["train-clean-100", "train-other-500", "dev-clean", "test-clean"]):
         chapter = record(source / part / f"{speaker}/7", f"{speaker}-7-0000.flac")
-        write_files(chapter, {f"{speaker}-7.trans.txt": [f"{speaker}-7-0000 {'AB' * speaker} O'ER"]})
+        write_files(chapter, {f"{speaker}-7.trans.txt": [f"{speaker}-7-0000\xa0{'AB' * speaker} O'ER"]})
     splits = imported(source, tmp_path / "out", normalize=False)
     assert [(u.key, u.speaker) for u in splits["train"]] == [("0-7-0000", "0"), ("1-7-0000", "1")]
     assert (texts(splits["dev"]), texts(splits["test"])) == (["ABAB O'ER"], ["ABABAB O'ER"])
     import_corpus(source, tmp_path / "out", ImportOptions(), vocabulary=["O'ER"])
     assert "1-7-0000 AB O'ER" in (tmp_path / "out/train/text").read_text()
+
+
+def test_a_last_comma_stays_inside_a_string(tmp_path):
+    (tmp_path / "list.json").write_text('[{"text": "a \\", } b,]", "path": [1,],},]')
+    assert read_json(tmp_path / "list.json") == [(1, {"text": 'a ", } b,]', "path": [1]})]
 
 
 def test_lhotse_supervisions_and_cuts(tmp_path):

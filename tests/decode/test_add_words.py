@@ -123,6 +123,12 @@ def test_a_name_of_several_words_adds_each(tmp_path, add):
     assert {"dan D AE N", "tata T"} <= pronunciations(tmp_path / "out")
 
 
+def test_a_phone_may_be_given_in_another_unicode_form(tmp_path, add):
+    make_model(tmp_path, LEXICON + "dan D \xc3\n")
+    add("tan T A\u0303\n")
+    assert "tan T \xc3" in pronunciations(tmp_path / "out")
+
+
 def test_the_source_is_never_the_output(tmp_path):
     make_model(tmp_path, LEXICON)
     for out in (tmp_path / "model", tmp_path / "model/new", tmp_path):

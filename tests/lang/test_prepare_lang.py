@@ -231,3 +231,12 @@ def test_ipa_without_spaces_is_taken_apart(prepare):
     assert sorted(spelled(lang, "either")) == ["a ɪ ð ɚ", "i ð ɚ"]
     with pytest.raises(ChainError, match="separate the phones by spaces"):
         prepare("".join(f"word{number} w3rd{number}\n" for number in range(200)))
+
+
+@pytest.mark.parametrize("known, written", [("\xe3", "a\u0303"), ("a\u0303", "\xe3")])
+def test_a_phone_in_another_unicode_form_is_the_models_or_the_lists(tmp_path, prepare, known, written):
+    first = prepare(f"ban b {known}\n", "first")
+    again = prepare(f"ban b {written}\n", "again", phone_symbol_table=tmp_path / "first/phones.txt")
+    (tmp_path / "nonsilence_phones.txt").write_text(f"b\n{known}\n", "utf-8")
+    listed = prepare_lang(tmp_path, tmp_path / "listed")
+    assert spelled(first, "ban") == spelled(again, "ban") == spelled(listed, "ban") == [f"b_B {known}_E"]

@@ -32,7 +32,7 @@ def read_kaldi(folder: Path, part: str | None) -> Iterator[Entry]:
 
 
 def read_librispeech(path: Path, files: Files) -> Iterator[Entry]:
-    lines = list(read_lines(path, maxsplit=1))
+    lines = [(n, fields) for n, (line,) in read_lines(path, -1) if (fields := line.split(maxsplit=1))]
     found, part = (
         files.find_audio((key for _, (key, *_) in lines), path.parent),
         part_of(path.parent, files.root),

@@ -31,6 +31,7 @@ _COLUMNS = {
 }
 _SEPARATORS = "\t|;,: "
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s\ufeff,\[\]]|(?:#|//|```).*)*+")  # with comments and Markdown's fences
+_STRING, _LAST_COMMA = r'"(?:[^"\\\n]|\\.)*+"', re.compile(r",(?=\s*+[}\]])")
 _LINES_TRIED = 50
 
 
@@ -45,6 +46,8 @@ def is_json(path: Path) -> bool:
 def read_json(path: Path) -> list[tuple[int, dict]]:
     """Objects, one after another or in one array, each with the line on which it starts."""
     text, decoder = read_text(path), json.JSONDecoder(strict=False)
+    if _LAST_COMMA.search(text):
+        text = re.sub(f"({_STRING})|{_LAST_COMMA.pattern}", r"\1", text)
     place, last, line = 0, 0, 1
     objects: list[tuple[int, dict]] = []
     while (place := _BETWEEN_OBJECTS.match(text, place).end()) < len(text):  # type: ignore[union-attr]
