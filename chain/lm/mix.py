@@ -17,7 +17,7 @@ _MAX_ITERATIONS, _CONVERGED = 200, 1e-5
 def mix(models: Sequence[NgramModel], weights: Sequence[float] | np.ndarray) -> NgramModel:
     """The first model's words keep their ids, and its unknown word its spelling."""
     unknown = next((model.unknown_word for model in models if model.unknown_word), None)
-    models = [model.with_unknown(unknown) for model in models]
+    models = [model.normalized().with_unknown(unknown) for model in models]
     mixed = _union(models).with_unknown(unknown)
     probabilities, parents = np.zeros(mixed.num_ngrams + 1), mixed.parents()
     for model, weight in zip(models, np.divide(weights, np.sum(weights)), strict=True):

@@ -1,11 +1,12 @@
 """Adding words to an n-gram model with no text that shows their neighbours.
 
-A word borrows those of its kin: the model's words with the same last letters, which tend to be the same part
-of speech. It follows a word as much more often than usual as they do, and what follows them follows it. With
-a unigram alone it would lose to any listed bigram that sounds alike, and so would the word after it.
+A word borrows those of its kin, which tend to be the same part of speech: the model's words that are formed
+from a relative as it is, and those with the same last letters. It follows a word as much more often than
+usual as they do, and what follows them follows it. With a unigram alone it would lose to any listed bigram
+that sounds alike, and so would the word after it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from chain.fst.fst_ops import expand_ranges
 from chain.lm.ngram import NEVER, TINY, NgramModel, Ngrams
 
 _LONGEST_ENDING, _ENOUGH_KIN = 4, 30
-_MOST_NEIGHBOURS, _MOST_IN_ALL = 300, 60_000  # of an ending, on each side
+_SHORTEST_STEM, _LONGEST_SUFFIX = 3, 3
+_MOST_NEIGHBOURS, _MOST_IN_ALL = 300, 60_000  # of one kind of kin, on each side
 _LEAST_REST = 0.01  # that is left to backing off
 _ITERATIONS = 5
 
@@ -33,6 +35,7 @@ def add_words(model: NgramModel, probabilities: Mapping[str, float]) -> NgramMod
 
     New words get the next ids. A word that the model has already is only ever made likelier.
     """
+    model = model.normalized()
     words = [*model.words, *(word for word in probabilities if word not in model.index)]
     unigrams, *longer = model.ngrams()
     alone, backoff = np.zeros(len(words)), np.ones(len(words))
@@ -101,7 +104,7 @@ def _neighbours(
     most = min(_MOST_NEIGHBOURS, _MOST_IN_ALL // max(len(chosen), 1))
     joint = shares[excess.rows] * excess.values
     sides: tuple[list[_Pairs], list[_Pairs]] = [], []
-    for kin, weights in _kin(words, chosen, counts):
+    for kin, weights in _kin(_traits(words, shares, excess), chosen, counts):
         for side, (own, other) in zip(sides, [excess[1::-1], excess[:2]], strict=True):
             used = (kin[own] >= 0) & (joint > TINY**2)
             counted = joint[used] * counts[own[used]] / np.maximum(shares[own[used]], TINY**2)
@@ -122,17 +125,48 @@ def _summed(*parts: _Pairs) -> _Pairs:
 
 
 def _kin(
-    words: Sequence[str], chosen: np.ndarray, shares: np.ndarray
+    traits: Iterable[Sequence[Hashable]], chosen: np.ndarray, shares: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each length of ending: by word, its ending's number or -1; and by chosen word, that ending's weight
-    over its share. A longer ending weighs more, as far as its share is spread over many words.
+    """For each kind of trait: by word, its trait's number or -1; and by chosen word, that trait's weight over
+    its share. An earlier kind weighs more, as far as the trait's share is spread over many words.
     """
     left = np.ones(len(chosen))
-    for length in reversed(range(_LONGEST_ENDING + 1)):
-        endings = [word[-length:] if length else "" for word in words]
-        numbers = {ending: n for n, ending in enumerate(dict.fromkeys(endings[id] for id in chosen))}
-        kin = np.array([numbers.get(ending, -1) for ending in endings])
+    for by_word in traits:
+        wanted = dict.fromkeys(by_word[id] for id in chosen)
+        numbers = {trait: n for n, trait in enumerate(wanted) if trait is not None}
+        kin = np.array([numbers.get(trait, -1) for trait in by_word])
         mass, squares = (np.bincount(kin + 1, shares**power)[kin[chosen] + 1] for power in (1, 2))
-        weights = left * mass / np.maximum(mass**2 + _ENOUGH_KIN * squares, TINY**4)
+        weights = (kin[chosen] >= 0) * left * mass / np.maximum(mass**2 + _ENOUGH_KIN * squares, TINY**4)
         yield kin, weights
         left = left - weights * mass
+
+
+def _traits(words: Sequence[str], shares: np.ndarray, excess: _Pairs) -> Iterator[Sequence[Hashable]]:
+    """By word, what its kin have in common, or None. The closest kin come first.
+
+    "Sisters" is to "sister" as "brothers" is to "brother", and both of those follow "his" most often. "Gives"
+    has the same suffix, but "give" follows "to".
+    """
+    order = np.argsort(shares[excess.rows] * excess.values, kind="stable")
+    leaders = dict(zip(excess.columns[order].tolist(), excess.rows[order].tolist(), strict=True))
+    by_stem: dict[str, list[int]] = {}
+    for id in sorted(leaders, key=shares.__getitem__, reverse=True):
+        for stem in _stems(words[id]):
+            by_stem.setdefault(stem, []).append(id)
+
+    def derivation(word: str) -> tuple[str, str, int] | None:
+        """Its suffix, that of the commonest relative on its longest stem, and the word before that."""
+        for stem in _stems(word):
+            for other in by_stem.get(stem, ()):
+                if words[other] != word:
+                    return word[len(stem) :], words[other][len(stem) :], leaders[other]
+        return None
+
+    yield (derivations := [*map(derivation, words)])
+    yield [found and found[:2] for found in derivations]
+    for length in reversed(range(_LONGEST_ENDING + 1)):
+        yield [word[-length:] if length else "" for word in words]
+
+
+def _stems(word: str) -> Iterator[str]:
+    return (word[:end] for end in range(len(word), max(_SHORTEST_STEM, len(word) - _LONGEST_SUFFIX) - 1, -1))

@@ -209,6 +209,12 @@ class NgramModel:
             return NgramModel(self.words, self.trie, word)
         return NgramModel([word if own == self.unknown_word else own for own in self.words], self.trie, word)
 
+    def normalized(self) -> "NgramModel":
+        """Each history's probabilities divided by their sum, which is short of 1 if words were removed."""
+        trie = self.trie._replace(cost=self.trie.cost.copy(), backoff=self.trie.backoff.copy())
+        _normalize(trie)
+        return NgramModel(self.words, trie, self.named_unknown)
+
     def set_backoffs(self) -> None:
         """Give each history, in place, the back-off weight with which it sums to 1."""
         _set_backoffs(self.trie)
@@ -231,13 +237,34 @@ def _link(trie: Trie, parent: np.ndarray) -> None:
 
 
 @jit()
+def _listed(trie: Trie, history: int) -> tuple[float, float]:
+    """The probability of the words that a history lists, and what its suffix gives to all others."""
+    listed, others = 0.0, 1.0 if history else 0.0
+    for node in range(trie.children[history], trie.children[history + 1]):
+        listed += np.exp(-np.float64(trie.cost[node]))
+        if history:
+            others -= np.exp(-advance(trie, trie.suffix[history], trie.word[node])[0])
+    return listed, max(others, TINY)
+
+
+@jit()
 def _set_backoffs(trie: Trie) -> None:
     for history in range(1, len(trie.word)):
-        left = left_below = 1.0
+        listed, others = _listed(trie, history)
+        trie.backoff[history] = np.log(others / max(1 - listed, TINY))
+
+
+@jit()
+def _normalize(trie: Trie) -> None:
+    log_sums = np.zeros(len(trie.word))
+    for history in range(len(trie.word)):
+        listed, others = _listed(trie, history)
+        backoff = trie.backoff[history] - log_sums[trie.suffix[history]] if history else np.inf
+        log_sums[history] = np.log(max(listed + others * np.exp(-backoff), TINY))
         for node in range(trie.children[history], trie.children[history + 1]):
-            left -= np.exp(-np.float64(trie.cost[node]))
-            left_below -= np.exp(-advance(trie, trie.suffix[history], trie.word[node])[0])
-        trie.backoff[history] = np.log(max(left_below, TINY) / max(left, TINY))
+            trie.cost[node] += log_sums[history]
+        if history:
+            trie.backoff[history] = backoff + log_sums[history]
 
 
 @jit()

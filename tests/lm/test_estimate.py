@@ -124,6 +124,39 @@ def test_an_added_word_has_the_neighbours_of_the_words_that_end_like_it():
     assert (costs("two zzs are") < costs("two zzing are") - 1).all()
 
 
+def test_an_added_word_has_the_neighbours_of_words_that_are_formed_like_it():
+    stems = [a + b + c for a in "bdfgk" for b in "aeiou" for c in "lmnp"]
+    nouns, verbs = stems[::2], stems[1::2]
+    text = [["his", "zzal"], ["to", "zzel"], *(["his", x] for x in nouns), *(["to", x] for x in verbs)]
+    text += [["two", f"{noun}s", "are"] for noun in nouns] + [["she", f"{verb}s", "it"] for verb in verbs]
+    model = add_words(estimate(text * 5, 3), {"zzals": 0.01, "zzels": 0.01})
+
+    def costs(sentence):
+        return model.costs(model.ids(sentence.split()))[1:]
+
+    assert (costs("two zzals are") < costs("two zzels are") - 1).all()
+    assert (costs("she zzels it") < costs("she zzals it") - 1).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: add_words(model, {"new": 1e-9}), lambda model: mix([model, model], [1, 1])],
+    ids=["adding", "mixing"],
+)
+def test_what_removed_words_left_is_shared_by_all_words_in_proportion(change):
+    whole = estimate(zipf_text(0, 300))
+    commonest = Counter(word for sentence in zipf_text(0, 300) for word in sentence).most_common(3)
+    short = whole.with_words([word for word in whole.words if word != commonest[0][0]])
+    changed, words = change(short), [word for word in short.words if word != "<s>"]
+    for history in [], [commonest[1][0]], [commonest[1][0], commonest[2][0]]:
+        before, after = (
+            np.exp([-model.costs(model.ids([*history, word]))[-1] for word in words])
+            for model in (short, changed)
+        )
+        assert before.sum() < 0.99
+        assert after == pytest.approx(before / before.sum(), rel=1e-3)
+
+
 def test_pruning_keeps_what_predicts():
     model, held_out = estimate(zipf_text(0, 3000)), zipf_text(1)
     size = model.num_ngrams // 10
