@@ -155,7 +155,8 @@ def test_golden_step(golden, tmp_path, capsys, device, system):
     "system, steps, options",
     [
         ("lattice", 3, "--momentum=0.5 --l2-regularize-factor=0.5"),
-        ("lattice", 3, "--backstitch-training-scale=0.3 --max-param-change=0.2"),
+        # Not 0.3: there, a relative change of 3e-7 in the weights moves Kaldi's own result by 7e-4.
+        ("lattice", 3, "--backstitch-training-scale=0.25 --max-param-change=0.2"),
         ("e2e", 3, "--zero-component-stats=false --batchnorm-stats-scale=0.5"),
         ("arch/tdnnf_ivector", 2, ""),
         # One step: after two, a relative change of 1e-6 in the weights can move Kaldi's own result by 1e-3.
