@@ -1,10 +1,12 @@
 """The step's gain over version 0.1.0, and what it must not cost: memory, accuracy or the rest of a run."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from benchmarks.case import Budget, NotMeasured, Setup
 from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
@@ -13,6 +15,10 @@ from benchmarks.networks import NETWORKS
 from benchmarks.objective import torch_loss_over_call
 from benchmarks.step import INTERVAL, OUR_INTERVALS, SUBSAMPLING, largest_gap, network, our_run, workload
 from chain.errors import ChainError
+from chain.hmm.transition_model import TransitionModel
+from chain.io.stream import read_object
+from chain.io.text import SymbolTable
+from chain.lang.lang import Lang
 from chain.nnet.model import write_model
 from chain.nnet.nnet import Nnet
 
@@ -63,14 +69,28 @@ def seconds_to_first_step(setup: Setup) -> float:
     return workload("20M", NUM_SEQUENCES, setup).run_ours(1, 1).first_seconds
 
 
+def _large_tree(setup: Setup, lang: Lang) -> Path:
+    """A folder with the large graph's tree, whose first phones get the names of the lang folder's."""
+    (folder := setup.scratch / "tree").mkdir()
+    for name in ("tree", "0.trans_mdl"):
+        shutil.copyfile(setup.graphs.path("large", name), folder / name)
+    last = int(read_object(folder / "0.trans_mdl", TransitionModel.read).phone.max())
+    names = [*map(lang.phones.symbol, lang.real_phones)]
+    SymbolTable(["<eps>", *names, *(f"unused{n}" for n in range(len(names), last))]).write(
+        folder / "phones.txt"
+    )
+    return folder
+
+
 def share_kept_by_chain_train(setup: Setup) -> float:
     """Of the step's frames per second, with the same network and tree, from a synthetic feature folder."""
     frames, xconfig = NUM_SEQUENCES * FRAMES * SUBSAMPLING, setup.scratch / "network.xconfig"
     xconfig.write_text(NETWORKS["20M"].xconfig)
     folders = write_corpus(setup.scratch / "corpus", _HOURS, num_phones=_PHONES, num_words=_WORDS)
+    tree_dir = _large_tree(setup, Lang.read(folders[1]))
     options = [
         f"--xconfig={xconfig}",
-        f"--tree-dir={setup.graphs.path('large', 'tree').parent}",
+        f"--tree-dir={tree_dir}",
         f"--minibatch-size={NUM_SEQUENCES}",
         f"--epochs={_STEPS * frames / (360_000 * _HOURS)}",
         "--initial-learning-rate=0.00025",
