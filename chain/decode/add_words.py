@@ -34,7 +34,7 @@ from chain.text.sentences import read_sentences
 
 logger = logging.getLogger(__name__)
 
-_NUM_GUESSES, _LETTERS_OF_ONE_PHONE = 2, 3
+_NUM_GUESSES, _LEAST_ODDS, _LETTERS_OF_ONE_PHONE = 2, 0.02, 3
 _LEAST_PROBABILITY, _MOST_PROBABILITY, _LEAST_IN_ALL, _MOST_IN_ALL = 1e-4, 1e-3, 0.02, 0.1
 _OF_TYPICAL = 1 / 3
 _LEAST_WEIGHT, _MOST_WEIGHT, _HELD_OUT = 0.05, 0.5, 10
@@ -176,10 +176,7 @@ def _with_words(
         )
         g2p = G2p.train(entry[:2] for entry in dictionary.entries + given if noises.isdisjoint(entry.phones))
         for word in lacking:
-            guesses: dict[tuple[str, ...], Entry] = {}  # that differ in more than stress or tone
-            for phones in g2p.pronounce(word, 5 * _NUM_GUESSES):
-                guesses.setdefault(tuple(map(roots.get, phones, phones)), Entry(word, phones))
-            guessed += list(guesses.values())[:_NUM_GUESSES]
+            guessed += (guesses := _best_guesses(word, g2p.guesses(word), roots))
             unsaid += [] if guesses else [word]
     if refused := [word for word in unsaid if word in listed]:
         raise DataError(
@@ -193,6 +190,15 @@ def _with_words(
     entries = {entry[:2]: entry for entry in given + guessed + dictionary.entries}
     entries |= {entry[:2]: entries[entry[:2]]._replace(probability=1.0) for entry in given}
     return dataclasses.replace(dictionary, entries=sorted(entries.values())), guessed
+
+
+def _best_guesses(word: str, odds: dict[tuple[str, ...], float], roots: dict[str, str]) -> list[Entry]:
+    """Those that differ in more than stress or tone. At full weight, a doubtful one takes others' words."""
+    distinct: dict[tuple[str, ...], Entry] = {}
+    for phones, share in odds.items():
+        if (probability := share / next(iter(odds.values()))) >= _LEAST_ODDS:
+            distinct.setdefault(tuple(map(roots.get, phones, phones)), Entry(word, phones, probability))
+    return list(distinct.values())[:_NUM_GUESSES]
 
 
 def _adapter(

@@ -62,17 +62,20 @@ class G2p:
         return cls(model, [sound for _, sound in graphones], ranges)
 
     def pronounce(self, word: str, count: int = 1) -> list[Phones]:
-        """Up to `count` pronunciations, the likeliest first. There are none if a letter is new."""
+        return list(self.guesses(word))[:count]
+
+    def guesses(self, word: str) -> dict[Phones, float]:
+        """Pronunciations and their odds, the likeliest first. There are none if a letter is new."""
         letters = [letter for letter in _letters(word) if letter in self.ranges or letter.isalnum()]
         if not is_said(word) or not letters or not all(letter in self.ranges for letter in letters):
-            return []
+            return {}
         ranges = np.array([self.ranges[letter] for letter in letters], np.int64)
         ways, costs = _search(self.model.trie, self.model.start, self.model.eos, ranges)
         shares: dict[Phones, float] = defaultdict(float)
         for way, share in zip(ways.tolist(), np.exp(costs.min() - costs).tolist(), strict=True):
             shares[tuple(chain.from_iterable(map(self.sounds.__getitem__, way)))[::-1]] += share
         shares.pop((), None)
-        return sorted(shares, key=shares.__getitem__, reverse=True)[:count]
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
 def _letters(word: str) -> str:

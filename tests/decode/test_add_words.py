@@ -6,6 +6,7 @@ import pytest
 from chain.decode.add_words import AddWordsOptions, add_words
 from chain.decode.recover import Sources
 from chain.errors import ChainError
+from chain.g2p.model import G2p
 from chain.io.fst import Fst
 from chain.io.fst_lookahead import add_word_cost
 from chain.io.text import SymbolTable
@@ -127,6 +128,16 @@ def test_a_phone_may_be_given_in_another_unicode_form(tmp_path, add):
     make_model(tmp_path, LEXICON + "dan D \xc3\n")
     add("tan T A\u0303\n")
     assert "tan T \xc3" in pronunciations(tmp_path / "out")
+
+
+def test_a_second_guess_keeps_its_odds_and_a_doubtful_one_goes(tmp_path, add, monkeypatch):
+    odds = {"tan": {("T", "AE", "N"): 2.0, ("T", "UW", "N"): 0.5}, "dan": {("D", "AE", "N"): 1, ("N",): 0.01}}
+    monkeypatch.setattr(G2p, "guesses", lambda _, word: odds[word])
+    make_model(tmp_path, LEXICON)
+    add("tan\ndan\n")
+    entries = Sources.open(tmp_path / "out").dictionary.entries
+    found = {" ".join([e.word, *e.phones]): e.probability for e in entries if e.word in odds}
+    assert found == pytest.approx({"dan D AE N": 1, "tan T AE N": 1, "tan T UW N": 0.25}, abs=1e-3)
 
 
 def test_the_source_is_never_the_output(tmp_path):
