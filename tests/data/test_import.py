@@ -59,6 +59,7 @@ LAYOUTS = {
     },
     "LJSpeech": {"metadata.csv": [f"{name}|1 2 3|{text.replace('|', '')}" for name, text in ROWS]},
     "two columns": {"list.tsv": [f"{name}.wav\t{text}" for name, text in ROWS], "README.txt": ["a corpus"]},
+    "coloured": {"list.tsv": [f"\x1b[31m{name}.wav\t{text}\x1b[0m" for name, text in ROWS]},
     "colons": {"prompts.txt": ["; Prompts", *(f"wavs/{name}: {text}" for name, text in ROWS)]},
     "spreadsheet": {
         "List.CSV": ["\ufeffsep=;\r", "My corpus;;\r", "Text ;Note;File Name\r", ";;\r"]

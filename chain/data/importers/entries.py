@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from chain.errors import DataError, FormatError
-from chain.io.text import open_unpacked
+from chain.io.text import COLOUR_CODE, open_unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +62,13 @@ def part_of(path: Path, root: Path) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    """With every line end as a line feed."""
+    """With every line end as a line feed, and without a terminal's colour codes."""
     with open_unpacked(path) as file:
         content = file.read(MAX_TEXT_BYTES)
     if len(content) == MAX_TEXT_BYTES:
         raise FormatError(f"{path}: is over {MAX_TEXT_BYTES} bytes long; split it")
     try:
-        return re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
+        return re.sub("\r\n?", "\n", COLOUR_CODE.sub("", content.decode("utf-8-sig")))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
