@@ -83,7 +83,7 @@ class FeatureStore(RecordFile):
 
 
 @jit(error_model="numpy")
-def _quantize(values: np.ndarray, levels: np.ndarray) -> float:
+def _quantize(values: np.ndarray, levels: np.ndarray) -> np.float32:
     """Fill `levels`, and return their scale. It is one call, since the threads that make `values` keep
     taking the interpreter.
     """
