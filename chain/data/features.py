@@ -82,7 +82,8 @@ class RawFeatures:
         return dataclasses.replace(front_end, cmvn=dataclasses.replace(front_end.cmvn, global_stats=stats))
 
     def network_inputs(self, front_end: FrontEnd) -> Iterator[NetworkInput]:
-        inputs = self.map(lambda u, x: network_input(u, x, front_end, self._speaker_stats[u.speaker]))
+        stats = self._speaker_stats if front_end.cmvn.mode == "speaker" else {}
+        inputs = self.map(lambda u, features: network_input(u, features, front_end, stats.get(u.speaker)))
         if not isinstance(archive := front_end.ivectors, IvectorArchive):
             yield from inputs
             return
