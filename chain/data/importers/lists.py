@@ -31,7 +31,10 @@ _COLUMNS = {
 }
 _SEPARATORS = "\t|;,: "
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s\ufeff,\[\]]|(?:#|//|```).*)*+")  # with comments and Markdown's fences
-_STRING, _LAST_COMMA = r'"(?:[^"\\\n]|\\.)*+"', re.compile(r",(?=\s*+[}\]])")
+_STRING = (
+    r'"(?:[^"\\\n]|\\.)*+"?'  # one that is cut off matches too, or each quote in it would start a search
+)
+_LAST_COMMA = re.compile(r",(?=\s*+[}\]])")
 _LINES_TRIED = 50
 
 
