@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cudamatrix.blas import Operand
 
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper and later
+_TALL = 4096  # rows
 _DATA_TYPES = {np.dtype(np.float32): 0, np.dtype(np.float64): 1, BFLOAT16: 14}  # cudaDataType_t
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
@@ -60,12 +61,12 @@ def _check(status: int) -> None:
 
 
 class _Handle:
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, workspace_bytes: int) -> None:
         library = _library()
         self.lock = threading.Lock()
         self.pointer = c_void_p()
-        self._workspace = cupy.empty(_WORKSPACE_BYTES, np.uint8)
-        workspace = c_void_p(self._workspace.data.ptr), c_size_t(_WORKSPACE_BYTES)
+        self._workspace = cupy.empty(max(workspace_bytes, 1), np.uint8)
+        workspace = c_void_p(self._workspace.data.ptr), c_size_t(workspace_bytes)
         _check(library.cublasCreate_v2(byref(self.pointer)))
         _check(library.cublasSetStream_v2(self.pointer, c_void_p(stream)))  # first: it resets the workspace
         _check(library.cublasSetWorkspace_v2(self.pointer, *workspace))
@@ -73,14 +74,16 @@ class _Handle:
 
 
 @functools.cache
-def _handle(gpu: int, stream: int) -> _Handle:
-    return _Handle(stream)
+def _handle(gpu: int, stream: int, workspace_bytes: int) -> _Handle:
+    return _Handle(stream, workspace_bytes)
 
 
 def gemm(c: Operand, a: Operand, b: Operand, batch: int, alpha: float, beta: float, tf32: bool) -> None:
     """Queue c = alpha * a @ b + beta * c. cuBLAS is column-major, so it is asked for c' = b' @ a'."""
     library = _library()
-    handle = _handle(cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
+    # Such a product fills the card without splitting its sums. With a workspace, cuBLAS would first clear it.
+    workspace_bytes = 0 if a.dtype == BFLOAT16 and c.rows >= _TALL and not a.transpose else _WORKSPACE_BYTES
+    handle = _handle(cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr, workspace_bytes)
     if a.dtype == np.float64:
         compute, scalars = _COMPUTE_64F, (byref(ctypes.c_double(alpha)), byref(ctypes.c_double(beta)))
     else:

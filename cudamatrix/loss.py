@@ -18,7 +18,7 @@ import numpy as np
 from cudamatrix.device import Array, as_array, common_device, describe
 from cudamatrix.errors import ShapeError
 from cudamatrix.kernel import KERNELS, c_type, ceil_div, load_kernel, vector_width
-from cudamatrix.matrix import FLOAT_TYPES, CuMatrix, has_contiguous_rows
+from cudamatrix.matrix import has_contiguous_rows
 from cudamatrix.threads import for_each_chunk
 
 _WARP = 32
@@ -45,43 +45,12 @@ def softmax_cross_entropy(
         grad = device.empty(logits.shape) if compute_grad else None
         losses, verdicts = device.empty(rows), device.empty(rows, np.int32)
         if not device.is_gpu:
-            _on_cpu(logits, labels, grad, 1.0, None, losses, verdicts)
+            cross_entropy_on_cpu(logits, labels, grad, losses, verdicts)
             return np.asarray(losses.sum(dtype=np.float64)), grad, np.asarray(verdicts.sum(dtype=np.int64))
-        _on_gpu(logits, labels, grad, 1.0, None, losses, verdicts)
+        _on_gpu(logits, labels, grad, losses, verdicts)
         loss, correct = device.empty((), np.float64), device.empty((), np.int64)
         load_kernel(KERNELS / "loss_totals.cu", "loss_totals")(1, 1024, losses, verdicts, rows, loss, correct)
         return loss, grad, correct
-
-
-def softmax_cross_entropy_into(
-    logits: CuMatrix,
-    labels: CuMatrix,
-    grad: CuMatrix | None,
-    row_losses: Array,
-    *,
-    grad_scale: float = 1.0,
-    row_weights: Array | None = None,
-) -> None:
-    """The capturable form: grad[r] = grad_scale * row_weights[r] * gradient, and row_losses[r] = loss.
-
-    logits, labels: float32 (rows, classes). grad: float32 or bfloat16 of that shape.
-    row_losses, row_weights: contiguous float32 (rows,). The scale and the weights leave the loss alone.
-    """
-    device = common_device(logits, labels, grad, row_losses, row_weights)
-    _check_inputs(logits.array, labels.array)
-    if grad is not None and (grad.shape != logits.shape or grad.dtype not in FLOAT_TYPES):
-        raise ShapeError(f"the gradient of {describe(logits.array)} cannot go into {describe(grad.array)}")
-    for vector in (row_losses,) if row_weights is None else (row_losses, row_weights):
-        if (
-            vector.shape != (logits.num_rows,)
-            or vector.dtype != np.float32
-            or not has_contiguous_rows(vector)
-        ):
-            raise ShapeError(f"expected contiguous float32[{logits.num_rows}], not {describe(vector)}")
-    compute = _on_gpu if device.is_gpu else _on_cpu
-    with device.selected():
-        out = None if grad is None else grad.array
-        compute(logits.array, labels.array, out, float(grad_scale), row_weights, row_losses, None)
 
 
 def _check_inputs(logits: Array, labels: Array) -> None:
@@ -94,9 +63,7 @@ def _check_inputs(logits: Array, labels: Array) -> None:
         )
 
 
-def _on_gpu(
-    logits: Array, labels: Array, grad: Array, scale: float, weights: Array, losses: Array, verdicts: Array
-) -> None:
+def _on_gpu(logits: Array, labels: Array, grad: Array, losses: Array, verdicts: Array) -> None:
     rows, cols = logits.shape
     width = vector_width(logits, labels if labels.ndim == 2 else None, grad)
     group = min(_MAX_GROUP, _WARP * max(1, ceil_div(cols, _WARP * _VALUES_PER_THREAD)))
@@ -108,9 +75,7 @@ def _on_gpu(
         ITEMS=items,
         WIDTH=width,
         RESIDENT=cols <= group * items * width,
-        GRAD="float" if grad is None else c_type(grad.dtype),
         LABEL=c_type(labels.dtype),
-        COUNT_CORRECT=verdicts is not None,
     )
     threads = 4 * _WARP if group == _WARP else group
     strided = [
@@ -118,12 +83,14 @@ def _on_gpu(
         for x in (logits, labels, grad)
         for y in (x, np.int64(0 if x is None else x.strides[0] // x.itemsize))
     ]
-    kernel(ceil_div(rows * group, threads), threads, *strided, rows, cols, scale, weights, losses, verdicts)
+    kernel(ceil_div(rows * group, threads), threads, *strided, rows, cols, losses, verdicts)
 
 
-def _on_cpu(
-    logits: Array, labels: Array, grad: Array, scale: float, weights: Array, losses: Array, verdicts: Array
+def cross_entropy_on_cpu(
+    logits: Array, labels: Array, grad: Array, losses: Array, verdicts: Array = None, weights: Array = None
 ) -> None:
+    """Into arrays by row. `weights` multiply the rows of `grad` alone, which may be `labels` itself."""
+
     def some_rows(rows: slice) -> None:
         x = logits[rows]
         label, mass = _dense(labels[rows], x.shape[1])
@@ -143,8 +110,7 @@ def _on_cpu(
             e *= (mass / z)[:, None]
             e[mass == 0] = 0
             e -= label
-            factor = np.float32(scale) if weights is None else scale * weights[rows, None]
-            np.multiply(e, factor, out=grad[rows], casting="unsafe")
+            np.multiply(e, 1 if weights is None else weights[rows, None], out=grad[rows])
 
     for_each_chunk(len(logits), logits.shape[1], some_rows)
 

@@ -12,11 +12,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from chain.nnet.buffers import FLOAT32, Buffer, View, padded
 from chain.nnet.derivs import Derivs
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import NUM_SIDE_STREAMS, Op
-from chain.nnet.expression import Expression
+from chain.nnet.expression import Expression, frames_at
 from chain.nnet.ops.activation import Activation, ActivationBackward, ForkedReluBackward
 from chain.nnet.ops.basic import Copies, Copy, Product, Together
 from chain.nnet.ops.combine import Combine
@@ -28,6 +30,7 @@ from chain.nnet.ops.preconditioner import Kind, MeasureEnergies, Samples, Side
 from chain.nnet.ops.rows import Normalize
 from chain.nnet.parameters import Layer
 from chain.nnet.plan import OpList, Plan
+from cudamatrix.device import Array
 
 _Differentiable = Combine | Activation | SplicedProduct | PartialProducts | Convolution | Normalize | Maxpool
 
@@ -67,7 +70,8 @@ class _Compiler:
             op.target.buffer: op for op in plan.ops if isinstance(op, Activation)
         }
         self._gradients: list[Product] = []
-        self._copies: list[Copy] = []
+        self._copies: list[Copy] = []  # from stacked gradients
+        self._parts: list[Copy] = []  # from stacked correlations
         self._sums = OpList()
         self._streams = itertools.cycle(range(NUM_SIDE_STREAMS))
         self._correlations: dict[Kind, list[Product]] = {kind: [] for kind in Kind}
@@ -80,6 +84,7 @@ class _Compiler:
         self.backward.gradients = [OuterProducts(self._gradients), Copies(self._copies)]
         self.backward.correlations = {kind: [OuterProducts(self._correlations[kind])] for kind in Kind}
         self.backward.correlations[Kind.FRAMES].insert(0, Together(self._sums.ops))
+        self.backward.correlations[Kind.FRAMES].append(Copies(self._parts))
 
     def _reverse(self, op: Op) -> None:
         derivs = self._derivs
@@ -146,7 +151,7 @@ class _Compiler:
         if layer.projects:
             inward, outward = self._sides[layer]
             self._sample_narrow(inward, layer, source)
-            self._sample(outward, [deriv], [projection])
+            self._sample(outward, deriv, [range(deriv.rows)], [projection])
 
     def _convolution(self, op: Convolution) -> None:
         deriv, stream = self._derivs.matrix(op.target), next(self._streams)
@@ -169,8 +174,7 @@ class _Compiler:
             self._copies += [Copy(layer.offset_columns(layer.gradient, k), x) for k, x in enumerate(parts)]
         if layer.projects:
             inward, outward = self._sides[layer]
-            runs = [source.row_range(run.start, len(run)) for run in op.runs]
-            self._sample(inward, runs, op.projection_parts())
+            self._sample(inward, source, op.runs, op.projection_parts())
             output = deriv.row_range(op.runs[0].start, len(op.runs[0])).col_range(0, rows)
             self._sample_narrow(outward, layer, output)
         if source.buffer.needs_deriv:
@@ -180,20 +184,26 @@ class _Compiler:
         directions = layer.narrow_directions[:, : values.cols]
         projection = Buffer(values.rows, len(directions), self._dtype).whole
         self.backward.samples.append(Samples(side, [self._norms(values)], [projection], (values, directions)))
-        self._correlate(side, [values], projection)
+        self.backward.rows[side.index] = values.rows
+        self._correlate(side.kind, side.correlation[:, : values.cols], projection, values)
 
-    def _sample(self, side: Side, values: list[View], projection: list[View]) -> None:
-        """X is `values` side by side, and H is the sum of `projection`."""
-        self.backward.samples.append(Samples(side, [self._norms(view) for view in values], projection))
-        h = self._sums.view(Expression.sum_of(projection, self._n), self._dtype)
-        self._correlate(side, values, h)
-
-    def _correlate(self, side: Side, values: list[View], h: View) -> None:
+    def _sample(self, side: Side, values: View, runs: list[range], projection: list[View]) -> None:
+        """X is those runs of the rows of `values` side by side, and H is the sum of `projection`."""
+        norms = [self._norms(values.row_range(run.start, len(run))) for run in runs]
+        self.backward.samples.append(Samples(side, norms, projection))
+        h, frames = Expression.sum_of(projection, self._n), np.arange(values.rows // self._n)
         self.backward.rows[side.index] = h.rows
-        self._correlations[side.kind] += [
-            Product(side.correlation[:, k * view.cols :][:, : view.cols], h, view, transpose_a=True)
-            for k, view in enumerate(values)
-        ]
+        # With a copy of H beside each run, one product gives all parts of J, and reads `values` once.
+        placed = [h.take(frames_at(np.array(run[:: self._n]) // self._n, frames)) for run in runs]
+        parts = [side.correlation[:, k * values.cols :][:, : values.cols] for k in range(len(runs))]
+        stacked = Buffer(len(runs) * h.dim, values.cols, FLOAT32).whole
+        beside = self._sums.view(Expression.append(placed), self._dtype)
+        self._correlate(side.kind, stacked if len(runs) > 1 else parts[0], beside, values)
+        if len(runs) > 1:
+            self._parts += [Copy(part, stacked.row_range(k * h.dim, h.dim)) for k, part in enumerate(parts)]
+
+    def _correlate(self, kind: Kind, target: View | Array, h: View, values: View) -> None:
+        self._correlations[kind].append(Product(target, h, values, transpose_a=True))
 
     def _sample_gradient(self, layer: Layer, stream: int) -> None:
         """A convolution's input side sees the rows of G, and its output side the columns of the result."""

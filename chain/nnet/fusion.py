@@ -39,7 +39,7 @@ def fuse_activations(plan: Plan) -> Plan:
 def absorb_products(ops: list[Op], device: Device) -> list[Op]:
     """Where it can, a pass of batchnorm takes over the product just before it. This comes last of all."""
     absorbed = set()
-    for before, op in itertools.pairwise(ops if device.has_boxes else []):
+    for index, (before, op) in enumerate(itertools.pairwise(ops if device.has_boxes else [])):
         product = before.as_product() if isinstance(before, SplicedProduct) else before
         if isinstance(op, Activation | ActivationBackward) and isinstance(product, Product):
             forward, given = (op, op.source) if isinstance(op, Activation) else (op.forward, op.deriv)
@@ -48,6 +48,9 @@ def absorb_products(ops: list[Op], device: Device) -> list[Op]:
             if has_sums and fits and wide_product.suits(product, given, forward.source):
                 op.product = product
                 absorbed.add(before)
+                if index and isinstance(op, ActivationBackward):
+                    op.addend = wide_product.addend_of(ops[index - 1], product)
+                    absorbed.update([ops[index - 1]] if op.addend else [])
     return [op for op in ops if op not in absorbed]
 
 

@@ -26,12 +26,8 @@ U and s come from Y Y'. Formed in float64, that leaves R_new orthonormal with no
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from chain.nnet.executor import NUM_SIDE_STREAMS, Op
-from chain.nnet.ops.basic import Product
 from chain.nnet.ops.preconditioner import ENERGY_PARTS, EPSILON, SUMMARY_SIZE, Kind, Side
 from chain.nnet.parameters import Layer, Parameters
 from cudamatrix.device import Array, Device
@@ -96,23 +92,6 @@ class NaturalGradient:
                     ]:
                         sides.add(side.index)
         return [frozenset(sides) for sides in passes if sides]
-
-    def precondition(self) -> Iterator[Op]:
-        """G -> (I - W_out' W_out) G (I - W_in' W_in), a group at a time, largest first."""
-        groups = [group for group in self._parameters.groups if group.shape.rank_in]
-        for index, group in enumerate(sorted(groups, key=lambda group: -group.weights.size)):
-            shape, layers, stream = group.shape, len(group.names), index % NUM_SIDE_STREAMS
-            gradient, inward, outward = (
-                group.gradient,
-                group.directions_in,
-                group.directions_out[:, :, : shape.rows],
-            )
-            right = self._device.empty((layers, shape.rows, shape.rank_in))
-            left = self._device.empty((layers, shape.rank_out, shape.stride))
-            yield Product(right, gradient, inward, transpose_b=True, stream=stream)
-            yield Product(gradient, right, inward, alpha=-1, beta=1, stream=stream)
-            yield Product(left, outward, gradient, stream=stream)
-            yield Product(gradient, outward, left, transpose_a=True, alpha=-1, beta=1, stream=stream)
 
     def _side(self, index: int, layer: Layer) -> Side:
         component = layer.component

@@ -12,12 +12,14 @@ from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import NUM_SIDE_STREAMS, Launch
 from chain.nnet.natural_gradient import NaturalGradient
 from chain.nnet.ops.orthonormal import ConstrainOrthonormal
+from chain.nnet.ops.precondition import Precondition
 from chain.nnet.ops.preconditioner import FindScales, Kind, Refresh
 from chain.nnet.ops.update import LAYER_LIMITS, Update
 from chain.nnet.statistics import RELU_DECAY
 from cudamatrix.device import Array
 
 _STREAMS = {kind: NUM_SIDE_STREAMS + kind.value for kind in Kind}  # apart from those of operations
+_ASIDE = NUM_SIDE_STREAMS + len(Kind)
 
 
 class Leftovers(NamedTuple):
@@ -52,7 +54,10 @@ class Updater:
         )
         bind = network.executor().bind
         self._find_scales = {kind: bind([FindScales(natural.of_kind(kind))]) for kind in Kind}
-        self._precondition, self._update = bind(natural.precondition()), bind([update])
+        self._precondition = bind(
+            [Precondition([group for group in parameters.groups if group.shape.rank_in])]
+        )
+        self._update = bind([update])
         self._refresh = {kind: Refresh.bind(device, natural.of_kind(kind), controls.due) for kind in Kind}
         self._constrain = bind([ConstrainOrthonormal(parameters)])
         self.pack_directions = bind([parameters.pack_directions()])
@@ -78,18 +83,26 @@ class Updater:
 
     def update(self, leftovers: Leftovers, *, constrain: bool) -> None:
         """Capturable. A refresh is long and narrow, so it starts early and runs beside the rest."""
-        for kind in Kind:
+        device = self._network.device
+        for kind in Kind if leftovers.correlate else ():
             self._measure(leftovers, kind)
             if kind in leftovers.correlate:
-                with self._network.device.side_stream(_STREAMS[kind]):
+                with device.side_stream(_STREAMS[kind]):
                     self._refresh[kind].solve()
         leftovers.find_gradients()
+        with device.side_stream(_ASIDE):
+            for kind in () if leftovers.correlate else Kind:
+                self._measure(leftovers, kind)
         self._precondition()
+        device.join(_ASIDE)
+        with device.side_stream(_ASIDE):
+            self._install(leftovers)
         self._update()
         if constrain:
             self._constrain()
-        self._network.pack_weights()
-        self._install(leftovers)
+        if not device.is_gpu:  # there the steps pack what they change
+            self._network.pack_weights()
+        device.join(_ASIDE)
 
     def _measure(self, leftovers: Leftovers, kind: Kind) -> None:
         if kind is Kind.FRAMES:

@@ -20,12 +20,13 @@ import numpy as np
 
 from chain.io.fst import offsets_of
 from chain.objective.banks import WARP
-from chain.objective.row_blocks import RowBlocks
+from chain.objective.row_blocks import RowBlocks, deal
 from cudamatrix.jit import jit
 
 STEP_BYTES = 16 * WARP
 NONE = 0xFFFF
 WEIGHT_RANGE = 2.0**29  # the largest weight over the smallest that five bits of exponent are sure to hold
+_DESCRIBING_STEPS = 10  # the last warp has other work, which takes as long as so many
 
 
 class ArcStream(NamedTuple):
@@ -59,14 +60,11 @@ def arc_stream(matrix: RowBlocks, num_warps: int, banks: int) -> ArcStream:
 
 
 def _deal(steps: np.ndarray, num_warps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first step of each slice and of each warp. Longest first, a slice goes to the least loaded warp."""
-    loads, warps, starts = np.zeros(num_warps, np.int64), np.zeros_like(steps), np.zeros_like(steps)
-    for index in np.argsort(-steps, kind="stable"):
-        warps[index] = warp = np.argmin(loads)
-        starts[index] = loads[warp]
-        loads[warp] += steps[index]
-    offsets = offsets_of(loads)
-    return offsets[warps] + starts, offsets
+    """The first step of each slice and of each warp."""
+    warps = deal(steps, np.where(np.arange(num_warps) == num_warps - 1, _DESCRIBING_STEPS, 0))
+    order, starts = np.argsort(warps, kind="stable"), np.empty_like(steps)
+    starts[order] = offsets_of(steps[order])[:-1]
+    return starts, offsets_of(np.bincount(warps, steps, num_warps).astype(np.int64))
 
 
 def accesses(matrix: RowBlocks, num_warps: int, banks: int) -> tuple[np.ndarray, np.ndarray]:

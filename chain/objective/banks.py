@@ -1,34 +1,60 @@
 """Numbering a graph's states so that the shared-memory accesses of a warp seldom fall in one bank.
 
-A warp owns 32 consecutive states. Which states those are decides its conflicts when it looks up their pdfs.
-Their order within the 32 is then still free, and decides the conflicts of the sparse products.
+A thread's states come in runs with the same pdfs, which it looks up once. Which runs make up a warp decides
+the conflicts of those look-ups. Their order within the warp is then still free, and decides the conflicts of
+the sparse products. The states of a run tend to be read together, so a twist puts them into different banks.
 """
 
 import numpy as np
 
 from chain.io.fst import offsets_of
+from chain.objective.den_graph import FactoredGraph
 from cudamatrix.jit import jit
 
-WARP = 32
+WARP, TWISTS = 32, 8
 
 
-def order_by_pdfs(entry_pdf: np.ndarray, loop_pdf: np.ndarray) -> np.ndarray:
+def order_in_runs(graph: FactoredGraph, threads: int) -> tuple[np.ndarray, np.ndarray]:
+    """An order whose state k * threads + i is thread i's kth, and for each k its place in its run."""
+    links = np.stack([graph.entry_pdf, graph.loop_pdf, graph.loop_weight.view(np.int32)], axis=1)
+    _, link, sizes = np.unique(links, axis=0, return_inverse=True, return_counts=True)
+    left, order, places = np.lexsort((link, -sizes[link])), [], []  # the commonest links first
+    for length in range(TWISTS, 0, -1):
+        _, first, group, sizes = np.unique(link[left], True, True, True)
+        whole = np.flatnonzero(np.arange(len(left)) - first[group] < sizes[group] // length * length)
+        if length > 1:
+            whole = whole[: len(whole) - len(whole) % (length * threads)]
+        runs, left = left[whole].reshape(-1, length), np.delete(left, whole)
+        runs = runs[_order_by_pdfs(graph.entry_pdf[runs[:, 0]], graph.loop_pdf[runs[:, 0]])]
+        order.append(runs.reshape(-1, threads, length).swapaxes(1, 2) if length > 1 else runs)
+        places += [*range(length)] * -(-len(runs) // threads)
+    return np.concatenate(order, axis=None), np.array(places)
+
+
+def twists(size: int, threads: int) -> np.ndarray:
+    """State s of that order lies in shared memory at s ^ twists[s]."""
+    return np.arange(size) // threads % TWISTS
+
+
+def _order_by_pdfs(entry_pdf: np.ndarray, loop_pdf: np.ndarray) -> np.ndarray:
     """An order in which each warp's entry pdfs, and its loop pdfs, are in different banks where possible."""
     pairs = entry_pdf % WARP * WARP + loop_pdf % WARP
     counts = np.bincount(pairs, minlength=WARP * WARP)
     return _spread(np.argsort(pairs, kind="stable"), counts, np.cumsum(counts))
 
 
-def lanes_by_accesses(state: np.ndarray, group: np.ndarray, num_states: int, banks: int) -> np.ndarray:
+def lanes_by_accesses(
+    state: np.ndarray, group: np.ndarray, leader: np.ndarray, twist: np.ndarray, banks: int
+) -> np.ndarray:
     """A new number for each state, in the same warp, that evens out each group of accesses over the banks.
 
-    Access i is to `state[i]`, and belongs to `group[i]`. `num_states` is a multiple of 32.
+    Access i is to `state[i]`, and belongs to `group[i]`. A state takes the lane of its run's `leader`.
     """
-    counts, numbers = np.bincount(state, minlength=num_states), np.full(num_states, -1)
+    counts, numbers = np.bincount(leader[state], minlength=len(leader)), np.full(len(leader), -1)
     loads = np.zeros((group.max() + 1, banks), np.int64)
-    groups = group[np.argsort(state.astype(np.uint16), kind="stable")]
-    _balance(np.argsort(-counts, kind="stable"), offsets_of(counts), groups, loads, numbers)
-    return numbers
+    accesses = (group * TWISTS + twist[state])[np.argsort(leader[state].astype(np.uint16), kind="stable")]
+    _balance(np.argsort(-counts, kind="stable"), offsets_of(counts), accesses, loads, numbers)
+    return np.arange(len(leader)) // WARP * WARP + numbers[leader] % WARP
 
 
 @jit()
@@ -57,19 +83,19 @@ def _spread(states: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndar
 
 @jit()
 def _balance(
-    order: np.ndarray, offsets: np.ndarray, groups: np.ndarray, loads: np.ndarray, numbers: np.ndarray
+    order: np.ndarray, offsets: np.ndarray, accesses: np.ndarray, loads: np.ndarray, numbers: np.ndarray
 ) -> None:
     """Give each state in turn the free lane whose bank its groups have used least."""
     taken, banks = np.zeros(len(numbers), np.int64), loads.shape[1]
     for state in order:
-        best_cost, own = 1 << 60, groups[offsets[state] : offsets[state + 1]]
+        best_cost, own = 1 << 60, accesses[offsets[state] : offsets[state + 1]]
         for number in range(state // WARP * WARP, state // WARP * WARP + WARP):
             if not taken[number]:
                 cost, bank = 0, number % banks
-                for group in own:
-                    cost += loads[group, bank]
+                for access in own:
+                    cost += loads[access // TWISTS, bank ^ access % TWISTS]
                 if cost < best_cost:
                     numbers[state], best_cost = number, cost
         taken[numbers[state]] = 1
-        for group in own:
-            loads[group, numbers[state] % banks] += 1
+        for access in own:
+            loads[access // TWISTS, numbers[state] % banks ^ access % TWISTS] += 1

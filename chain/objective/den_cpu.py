@@ -14,7 +14,7 @@ which a * p[loop] * loop_weight * b[t + 1] came by the self-loop, and
     beta = W' (p[entry] * b[t + 1]) + p[loop] * loop_weight * b[t + 1]
     b[t] = (beta + leak * initial . beta) / A[t]
 
-where initial . beta is found a step early, from W initial. kernels/den_tiled.cu has the same recursions.
+where initial . beta is found a step early, from W initial.
 """
 
 from collections.abc import Callable
@@ -134,7 +134,6 @@ class CpuDenominator:
         parallel_for(self._groups, run)
         if target.numerator is not None:
             target.numerator.add_occupancy(1.0, target.scales, target.row_weights, target.deriv)
-        target.write_posteriors()
 
 
 def _padded(lengths: np.ndarray) -> np.ndarray:

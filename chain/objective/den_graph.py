@@ -44,6 +44,7 @@ class FactoredGraph:
     loop_pdf: np.ndarray
     loop_weight: np.ndarray  # 0 where a state has no self-loop
     initial: np.ndarray
+    original: np.ndarray  # the state of the FST that this is a copy of
 
     @property
     def num_states(self) -> int:
@@ -53,7 +54,7 @@ class FactoredGraph:
         """The graph whose state i is `order[i]`. The number `num_states` stands for a state with no mass."""
         position = np.empty(self.num_states + 1, np.int32)
         position[order] = np.arange(len(order))
-        by_state = (self.entry_pdf, self.loop_pdf, self.loop_weight, self.initial)
+        by_state = (self.entry_pdf, self.loop_pdf, self.loop_weight, self.initial, self.original)
         return FactoredGraph(
             position[self.source],
             position[self.dest],
@@ -190,4 +191,5 @@ def _factor(fst: Fst, initial_probs: np.ndarray, name: str) -> FactoredGraph:
     arc = np.repeat(np.arange(len(source)), repeats)
     from_copy = first_copy[source[arc]] + np.arange(num_arcs) - offsets_of(repeats)[arc]
     arcs = from_copy.astype(np.int32), copy_of_arc[arc].astype(np.int32), weight[arc]
-    return FactoredGraph(*arcs, entry_pdf, loop_pdf[original], loop_weight[original], initial)
+    by_state = entry_pdf, loop_pdf[original], loop_weight[original], initial, original.astype(np.int32)
+    return FactoredGraph(*arcs, *by_state)

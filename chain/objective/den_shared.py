@@ -17,14 +17,14 @@ writes the finished derivative. Each time is saved once and read once.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chain.objective.arc_stream import NONE, STEP_BYTES, WEIGHT_RANGE, accesses, arc_stream
-from chain.objective.banks import WARP, lanes_by_accesses, order_by_pdfs
+from chain.objective.banks import WARP, lanes_by_accesses, order_in_runs, twists
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
 from chain.objective.derivative import Derivative
@@ -58,6 +58,7 @@ class Layout(NamedTuple):
     links: Array
     initial: Array
     shared_bytes: int
+    followers: int  # as in the kernels
     arrays: list[Array]  # what `matrices` points to
 
 
@@ -65,11 +66,12 @@ def choose_shape(graph: DenominatorGraph, device: Device, num_sequences: int) ->
     """Two sequences a block if one would need more blocks than multiprocessors. None if nothing fits."""
     states, pdfs = (ceil_div(size, PADDING) * PADDING for size in (graph.factored.num_states, graph.num_pdfs))
     work = max(states, pdfs, len(graph.factored.weight) // 4)
-    # Half the threads have twice the registers, and can keep twice as many arcs in flight.
-    threads, depth = (1024, 2) if max(states, pdfs) > 8192 else (512, 4) if work > 512 else (128, 2)
     if states >= NONE or not graph.layout(_weights_fit):
         return None
     for sequences in (2, 1) if 2 * num_sequences > device.num_multiprocessors else (1,):
+        # Half the threads have twice the registers, and can keep twice as many loads in flight.
+        is_wide = sequences == 1 and max(states, pdfs) > 4096
+        threads, depth = (1024, 2) if is_wide else (512, 4) if work > 512 else (128, 2)
         shape = Shape(sequences, threads, depth, states, pdfs)
         if shape.shared_bytes + STATIC_SHARED_BYTES <= device.shared_memory_per_block:
             return shape
@@ -93,7 +95,7 @@ class SharedDenominator:
         self._layout = layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
         self._leak = leak
         self._threads, self._grid = shape.threads, (ceil_div(num_sequences, shape.sequences), 2)
-        self._shape = shape
+        self._kernel = partial(_kernel, shape, layout.followers)
         self._log_probs, self._squares = sums[0], sums[1]
         sizes = ((num_frames + 3) * shape.states, num_frames + 3, 1, 2 * shape.threads // WARP)
         self._workspace = allocate(num_sequences * sum(sizes), np.float32)
@@ -104,29 +106,27 @@ class SharedDenominator:
         self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
 
     def load_kernels(self, deriv: np.dtype) -> None:
-        _kernel(self._shape, "den_to_middle")
-        _kernel(self._shape, "den_from_middle", c_type(deriv))
+        self._kernel("den_to_middle")
+        self._kernel("den_from_middle", c_type(deriv))
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         arguments = self._graph, self._batch.struct(output, lengths), self._history
-        _kernel(self._shape, "den_to_middle")(
+        self._kernel("den_to_middle")(
             self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes
         )
-        _kernel(self._shape, "den_meet")(
-            len(lengths), self._threads, *arguments[1:], self._leak, self._squares
-        )
+        self._kernel("den_meet")(len(lengths), self._threads, *arguments[1:], self._leak, self._squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         arguments = self._graph, self._batch.struct(output, lengths), self._history, target.struct()
-        kernel = _kernel(self._shape, "den_from_middle", c_type(target.deriv.dtype))
+        kernel = self._kernel("den_from_middle", c_type(target.deriv.dtype))
         kernel(self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes)
 
 
 @cache
-def _kernel(shape: Shape, name: str, deriv: str = "float") -> Kernel:
+def _kernel(shape: Shape, followers: int, name: str, deriv: str = "float") -> Kernel:
     defines = {field.upper(): value for field, value in shape._asdict().items()}
     defines["ONLY_SECOND_HALF" if name == "den_from_middle" else "ONLY_FIRST_HALF"] = 1
-    return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **defines)
+    return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, FOLLOWERS=followers, **defines)
 
 
 def _weights_fit(graph: FactoredGraph) -> bool:
@@ -137,27 +137,36 @@ def _weights_fit(graph: FactoredGraph) -> bool:
     return bool(largest < min(WEIGHT_RANGE * float(graph.weight.min()), 2.0**30))
 
 
-def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[RowBlocks]]:
-    """The graph numbered for the banks, and its two matrices as pairs of rows."""
+def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[RowBlocks], int]:
+    """The graph numbered for the banks, its two matrices as pairs of rows, and the kernels' FOLLOWERS."""
     size, banks = shape.states, WARP // shape.sequences
-    order = order_by_pdfs(graph.entry_pdf, graph.loop_pdf)
+    order, places = order_in_runs(graph, shape.threads)
     graph = graph.reordered(np.pad(order, (0, size - len(order)), constant_values=len(order)))
     ends = (graph.dest, graph.source), (graph.source, graph.dest)
     matrices = [row_blocks(row, column, graph.weight, size, 2) for row, column in ends]
     states, groups = zip(
         *(accesses(matrix, shape.threads // WARP, banks) for matrix in matrices), strict=True
     )
-    numbers = lanes_by_accesses(
-        np.concatenate(states), np.concatenate([2 * groups[0], 2 * groups[1] + 1]), size, banks
+    leaders, twist = (
+        np.arange(size) - shape.threads * places.repeat(shape.threads)[:size],
+        twists(size, shape.threads),
     )
+    numbers = lanes_by_accesses(
+        np.concatenate(states), np.concatenate([2 * groups[0], 2 * groups[1] + 1]), leaders, twist, banks
+    )
+    stored = numbers ^ twist
     renumbered = [
-        matrix._replace(rows=numbers[matrix.rows], columns=numbers[matrix.columns]) for matrix in matrices
+        matrix._replace(rows=stored[matrix.rows], columns=stored[matrix.columns]) for matrix in matrices
     ]
-    return graph.reordered(np.argsort(numbers)), renumbered
+    return (
+        graph.reordered(np.argsort(numbers)),
+        renumbered,
+        sum(1 << k for k in np.flatnonzero(places).tolist()),
+    )
 
 
 def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:
-    graph, paired = _arrange(graph, shape)
+    graph, paired, followers = _arrange(graph, shape)
     room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
     matrices, arrays, resident_bytes = [], [], 0
     for pairs in paired:
@@ -168,4 +177,6 @@ def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: in
         matrices.append(struct(*arrays[-2:], stream.unit, resident_warps))
     links = np.stack([graph.entry_pdf | graph.loop_pdf << 16, graph.loop_weight.view(np.int32)], axis=1)
     on_device = device.array(links), device.array(graph.initial)
-    return Layout((matrices[0], matrices[1]), *on_device, shape.shared_bytes + resident_bytes, arrays)
+    return Layout(
+        (matrices[0], matrices[1]), *on_device, shape.shared_bytes + resident_bytes, followers, arrays
+    )

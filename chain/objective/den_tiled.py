@@ -1,35 +1,46 @@
-"""The denominator on a GPU, for any graph and any card: kernels/den_tiled.cu, derived in `den_cpu`."""
+"""The denominator on a GPU, for any graph and any card: kernels/den_tiled.cu.
+
+Traffic through the L2 cache bounds it, so it takes the order that moves least. The backward recursion of
+`den_shared` comes first. All copies of a state have the same beta, so it runs on the states themselves, and
+their betas are the only history. With r[t] = D[t] beta[t] as it is stored,
+
+    r[t] = W' (p[entry] * b) + p[loop] * loop_weight * b        b = r[t + 1] / D[t + 1] + leak
+    log Z = sum of log D[t] + log(1 + leak)
+
+The forward recursion is that of `den_cpu`. It has both terms of n[t + 1] in hand, and each is an occupancy
+once it is multiplied by b / y[t + 1], where
+
+    y[t + 1] = n[t + 1] . b = y[t] D[t] / A[t],        y[0] = 1 + leak
+"""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from chain.objective.banks import WARP
 from chain.objective.batch_shape import BatchShape
+from chain.objective.block_records import ROWS, Rows, block_records
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
 from chain.objective.derivative import Derivative
 from chain.objective.numerator import KERNELS
-from chain.objective.row_blocks import RowBlocks, blocked_graph
+from chain.objective.row_blocks import row_blocks
 from cudamatrix.device import Array, Device
 from cudamatrix.kernel import Kernel, Struct, c_type, ceil_div, load_kernel, struct
 from cudamatrix.matrix import CuMatrix
 
-ROWS, LANES, THREADS, TILE, PDFS_PER_BLOCK = 8, 4, 256, 32, 256  # as in the kernels
-LONG_BLOCK = 128  # entries; a longer block of rows is shared among a whole thread block
+LANES, WARPS, TILE, PDFS_PER_BLOCK = 2, 12, 32, 128  # as in the kernels
+THREADS, RESIDENT = WARPS * WARP, 2  # thread blocks to a multiprocessor
 MAX_VECTOR = 2**30  # states or pdfs times sequences, which the kernels index with 32 bits
 SOURCE = KERNELS / "den_tiled.cu"
 
 
-class Matrix(NamedTuple):
-    arrays: list[Array]
-    num_blocks: int
-    num_long: int
+class Layout(NamedTuple):
+    """The two matrices as the kernels' `Records`."""
 
-    def thread_blocks(self, height: int) -> int:
-        return self.num_long + ceil_div(self.num_blocks - self.num_long, height)
-
-    def struct(self) -> Struct:
-        return struct(*self.arrays, self.num_blocks, self.num_long)
+    backward: list[Array]
+    forward: list[Array]
 
 
 class TiledDenominator:
@@ -45,85 +56,96 @@ class TiledDenominator:
         allocate: Callable[..., Any],
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
-        self._device, self._num_frames = device, num_frames
-        self._forward, self._backward = graph.layout(_layout, device)
-        across = next((x for x in (32, 16, 8) if -num_sequences % (LANES * x) <= num_sequences // 4), 4)
-        self._block, self._tiles = (across, THREADS // across), ceil_div(num_sequences, LANES * across)
-        self._width = width = LANES * across * self._tiles
-        self._num_states = states = self._forward.num_blocks * ROWS
-        if max(states, graph.num_pdfs) * width > MAX_VECTOR:
+        self._device, self._log_probs, self._squares = device, sums[0], sums[1]
+        width, tiles = num_sequences + -num_sequences % 16, ceil_div(num_sequences, LANES * WARP)
+        states, copies = graph.num_states + 1, graph.factored.num_states + 1  # the last is for no row
+        if max(copies, graph.num_pdfs) * width > MAX_VECTOR:
             raise MemoryError(f"{num_sequences} sequences are too many for {graph.name}; use fewer")
+        parts = min(max(1, RESIDENT * device.num_multiprocessors // tiles), ceil_div(copies, ROWS * WARPS))
+        self._layout, self._grid = graph.layout(_layout, device, parts), (parts, tiles)
         chunks = ceil_div(graph.num_pdfs, PDFS_PER_BLOCK)
-        self._transposition = (num_frames, chunks, ceil_div(width, TILE)), (TILE, 8)
+        self._transposition = (num_frames * ceil_div(width, TILE), chunks), (TILE, 8)
 
-        heights = {
-            "emissions": num_frames * graph.num_pdfs,
-            "alphas": (num_frames + 1) * states,
-            "totals": num_frames + 1,
-            "partial": max(
-                matrix.thread_blocks(self._block[1]) for matrix in (self._forward, self._backward)
-            ),
-            "squares": num_frames * chunks,
-            "entered": 2 * states,
-            "leaked": 2,
-            "counts": num_frames * graph.num_pdfs,
-            "tickets": 1,
+        shapes = {
+            "betas": (num_frames + 1, states),
+            "alphas": (2, copies),
+            "totals": (num_frames + 1, 1),
+            "overlaps": (2, 1),
+            "partial": (2, parts),
+            "counts": (num_frames, graph.num_pdfs),
+            "emissions": (num_frames, graph.num_pdfs),
+            "squares": (num_frames, chunks),
         }
-        self._arrays = {name: allocate(height * width, np.float32) for name, height in heights.items()}
-        self._common = (
-            struct(states, graph.num_pdfs, width, leak),
-            struct(*self._arrays.values()),
-        )
-        self._log_probs, self._squares = sums[0], sums[1]
+        self._arrays = {name: allocate((*shape, width), np.float32) for name, shape in shapes.items()}
+        self._graph = struct(graph.num_pdfs, width, leak)
+        whole = (self._arrays[name] for name in ("emissions", "totals", "squares", "counts"))
+        self._common = self._graph, struct(*whole)
+
+    @cached_property
+    def _frames(self) -> np.ndarray:
+        """Each frame's `Frame`: the addresses of its planes. A stack that is too short goes round."""
+        stacks = np.array([(x.data.ptr, len(x), x.nbytes // len(x)) for x in self._arrays.values()], np.int64)
+        starts, counts, steps = stacks[:-1].repeat(2, axis=0)[:-1].T
+        planes = (np.arange(self._batch.num_frames)[:, None] + np.arange(len(starts)) % 2) % counts
+        return (starts + planes * steps).view((np.void, starts.nbytes))
 
     def load_kernels(self, deriv: np.dtype) -> None:
-        _kernel("den_forward")
+        _kernel("den_betas")
         _kernel("den_derivative", c_type(deriv))
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
-        batch = self._batch.struct(output, lengths)
+        batch, (parts, tiles) = self._batch.struct(output, lengths), self._grid
         _kernel("den_emissions")(*self._transposition, *self._common, batch)
-        _kernel("den_start")(
-            ceil_div(self._num_states * self._width, THREADS), THREADS, self._forward.struct(), *self._common
-        )
-        parts = self._run_frames("den_forward", self._forward, range(self._num_frames))
-        _kernel("den_last_totals")((1, self._tiles), self._block, *self._common, parts, self._num_frames)
+        self._device.fill_zero(self._arrays["betas"][-1])
+        self._run_frames("den_betas", self._layout.backward, range(len(self._frames))[::-1], batch)
+        _kernel("den_first_totals")((1, tiles), THREADS, self._graph, self._frames[0], parts)
         _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self._log_probs, self._squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         batch = self._batch.struct(output, lengths)
-        self._device.fill_zero(self._arrays["counts"])
-        self._run_frames("den_backward", self._backward, range(self._num_frames)[::-1], batch)
+        for name in ("alphas", "counts"):
+            self._device.fill_zero(self._arrays[name][0])
+        self._run_frames("den_alphas", self._layout.forward, range(len(self._frames)), batch)
         if target.numerator is not None:
             _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
-        target.write_posteriors()
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
         kernel(*self._transposition, *self._common, batch, self._log_probs, target.struct())
 
-    def _run_frames(self, name: str, matrix: Matrix, frames: range, *more: Struct) -> int:
-        """Returns the number of parts in which the last frame has left its sums."""
-        kernel, parts = _kernel(name), matrix.thread_blocks(self._block[1])
-        arguments = matrix.struct(), *self._common, *more
+    def _run_frames(self, name: str, records: list[Array], frames: range, batch: Struct) -> None:
+        kernel, matrix = _kernel(name), struct(*records)
         for t in frames:
-            kernel((1 + parts, self._tiles), self._block, *arguments, t)
-        return parts
+            kernel(self._grid, THREADS, matrix, self._graph, self._frames[t], batch, t)
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:
     return load_kernel(SOURCE, name, DERIV=deriv)
 
 
-def _layout(graph: FactoredGraph, device: Device) -> tuple[Matrix, Matrix]:
-    def upload(blocks: RowBlocks) -> Matrix:
-        arrays = *blocks, blocked.pdfs[blocks.rows], blocked.weights[blocks.rows]
-        num_long = int((np.diff(blocks.offsets) > LONG_BLOCK).sum())
-        return Matrix([device.array(array) for array in arrays], len(blocks.rows), num_long)
+def _layout(graph: FactoredGraph, device: Device, parts: int) -> Layout:
+    size = graph.num_states
+    graph = graph.reordered(np.arange(size + 1))
+    entering = np.bincount(
+        graph.dest, graph.weight.astype(np.float64) * graph.initial[graph.source], size + 1
+    )
+    copies = Rows(
+        np.stack([np.arange(size + 1), graph.original], axis=1),
+        np.stack([graph.entry_pdf, graph.loop_pdf], axis=1),
+        np.stack([graph.loop_weight, graph.initial, entering], axis=1, dtype=np.float32),
+    )
+    forward = row_blocks(graph.dest, graph.source, graph.weight, size, ROWS)
 
-    blocked = blocked_graph(graph, ROWS)
-    return upload(blocked.forward), upload(_sorted_within_blocks(blocked.backward, blocked.pdfs[:, 1]))
-
-
-def _sorted_within_blocks(blocks: RowBlocks, keys: np.ndarray) -> RowBlocks:
-    order = np.argsort(keys[blocks.rows], axis=1, kind="stable")
-    weights = np.take_along_axis(blocks.weights, order.repeat(np.diff(blocks.offsets), axis=0), axis=1)
-    return blocks._replace(rows=np.take_along_axis(blocks.rows, order, axis=1), weights=weights)
+    # A state's first copy has its initial probability, and stands for it.
+    firsts = np.append(np.unique(graph.original[:size], return_index=True)[1], size)
+    states = Rows(
+        np.arange(len(firsts))[:, None].repeat(2, axis=1), copies.pdfs[firsts], copies.weights[firsts]
+    )
+    own = firsts[graph.original[graph.source]] == graph.source
+    backward = row_blocks(
+        graph.original[graph.source[own]], graph.dest[own], graph.weight[own], len(firsts) - 1, ROWS
+    )
+    entered = np.stack([graph.original, graph.entry_pdf], axis=1)
+    records = (
+        [*map(device.array, block_records(*given, parts, WARPS))]
+        for given in ((backward, entered, states), (forward, copies.heads, copies))
+    )
+    return Layout(*records)

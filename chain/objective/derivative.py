@@ -17,35 +17,25 @@ from cudamatrix.matrix import CuMatrix
 class Derivative:
     """For frame t of sequence n, with y the output and `num` and `den` the two occupancies:
 
-        deriv      = row_weights[t * N + n] * (scales[n] * (num - den - l2 * y) - penalty * (y - clamped y))
-        posteriors = scales[n] * num
+        deriv = row_weights[t * N + n] * (scales[n] * (num - den - l2 * y) - penalty * (y - clamped y))
 
-    Both are zero on padded rows and where the scale is zero. Without a numerator, `num` is zero. To
+    It is zero on padded rows and where the scale is zero. Without a numerator, `num` is zero. To
     `accumulate` is to add only the part from `den` to `deriv`, and leave those rows alone.
     """
 
     deriv: CuMatrix
     scales: Array  # float32 [N]
     numerator: NumeratorComputation | None = None
-    posteriors: CuMatrix | None = None
     row_weights: Array | None = None
     l2: float = 0.0
     penalty: float = 0.0
     accumulate: bool = False
 
-    def write_posteriors(self) -> None:
-        """For a back end that does not do it along the way."""
-        if self.posteriors is not None and self.numerator is not None:
-            self.numerator.write_posteriors(self.scales, self.posteriors)
-        elif self.posteriors is not None:
-            self.posteriors.set_zero()
-
     def struct(self) -> Struct:
         """`Derivative` of kernels/derivative.cuh."""
         numerator = (self.numerator.data, self.numerator.occupancy) if self.numerator else (None, None)
-        strides = self.deriv.stride, self.posteriors.stride if self.posteriors else 0
-        arrays = self.deriv, self.posteriors, self.scales, self.row_weights, *numerator
-        return struct(*arrays, *strides, float(self.l2), float(self.penalty), self.accumulate)
+        arrays = self.deriv, self.scales, self.row_weights, *numerator
+        return struct(*arrays, self.deriv.stride, float(self.l2), float(self.penalty), self.accumulate)
 
 
 class DenominatorPass(Protocol):

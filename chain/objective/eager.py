@@ -79,9 +79,9 @@ class EagerObjective(NamedTuple):
         denominator.forward(output, lengths)
         if self.deriv is not None:
             penalties = opts.l2_regularize, opts.out_of_range_regularize
-            target = Derivative(self.deriv, weights, None, self.xent_deriv, row_weights, *penalties)
+            target = Derivative(self.deriv, weights, None, row_weights, *penalties)
             denominator.backward(output, lengths, target)
-        elif self.xent_deriv is not None:
+        if self.xent_deriv is not None:
             self.xent_deriv.set_zero()
 
     def run_numerators(

@@ -19,7 +19,8 @@ from chain.objective.batch_shape import BatchShape
 from chain.objective.numerator_batch import HEADER_WORDS, Capacity, read_record
 from cudamatrix.device import Array, Device
 from cudamatrix.jit import jit
-from cudamatrix.kernel import load_kernel
+from cudamatrix.kernel import c_type, load_kernel, vector_width
+from cudamatrix.loss import cross_entropy_on_cpu
 from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
 
@@ -35,7 +36,7 @@ class NumeratorComputation:
     def __init__(
         self, device: Device, shape: BatchShape, capacity: Capacity, allocate: Callable[..., Any]
     ) -> None:
-        self._device, self._shape = device, shape
+        self._device, self._shape, self._is_narrow = device, shape, capacity.is_narrow
         self._threads = 1024 if capacity.cells > 256 * shape.num_sequences * shape.num_frames else 512
         self.log_probs = allocate(shape.num_sequences, np.float64)
         self.occupancy = allocate(capacity.cells, np.int32)
@@ -44,13 +45,18 @@ class NumeratorComputation:
             starts = (self._workspace.data.ptr + 4 * words * capacity.cells for words in (4, 0, 2))
             self._parts = tuple(map(np.uint64, starts))  # float32 scores, and float64 alphas and betas
 
-    def run(self, data: Array, lengths: Array, output: CuMatrix) -> None:
-        """Fill `log_probs` and `occupancy`. `data` is a `NumeratorBatch`'s array, on the device."""
+    def run(self, data: Array, lengths: Array, output: CuMatrix, *, crowded: bool = False) -> None:
+        """Fill `log_probs` and `occupancy`. `data` is a `NumeratorBatch`'s array, on the device.
+
+        crowded: other work has most of the GPU. It starts while `occupancy` is cleared.
+        """
         self.data, self._lengths, count = data, lengths, len(lengths)
         if self._device.is_gpu:
             self._batch = self._shape.struct(output, lengths)
             kernel = load_kernel(SOURCE, "numerator_forward_backward")
-            kernel(count, self._threads, self._batch, data, *self._parts, self.occupancy, self.log_probs)
+            threads = 64 if crowded and self._is_narrow else self._threads
+            self._device.fill_zero(self.occupancy)
+            kernel(count, threads, self._batch, data, *self._parts, self.occupancy, self.log_probs)
             return
 
         def run_sequences(start: int, stop: int) -> None:
@@ -92,6 +98,28 @@ class NumeratorComputation:
             frames, places = np.nonzero(occupancy)
             values = self._shape.frames(matrix, sequence)[frames, pdfs[places]]
             sums[sequence] = scales[sequence] * (occupancy[frames, places] / ONE @ values)
+
+    def cross_entropy(
+        self,
+        scales: Array,
+        logits: CuMatrix,
+        losses: Array,
+        factor: float,
+        row_weights: Array,
+        deriv: CuMatrix | None,
+    ) -> None:
+        """Each row's loss against the posteriors, and deriv = -factor * row_weights * its derivative."""
+        if self._device.is_gpu:
+            kind = c_type(np.float32 if deriv is None else deriv.dtype)
+            kernel = load_kernel(KERNELS / "xent.cu", "xent", DERIV=kind, WIDTH=vector_width(logits, deriv))
+            given = self._shape.struct(logits, self._lengths), self.data, self.occupancy, scales, row_weights
+            kernel(logits.num_rows, 256, *given, float(factor), deriv, deriv.stride if deriv else 0, losses)
+            return
+        posteriors = deriv or CuMatrix(np.empty(logits.shape, np.float32))
+        self.write_posteriors(scales, posteriors)
+        cross_entropy_on_cpu(
+            logits.array, posteriors.array, deriv and deriv.array, losses, weights=-factor * row_weights
+        )
 
     def add_occupancy(
         self, factor: float, scales: Array, row_weights: Array | None, matrix: CuMatrix

@@ -34,6 +34,7 @@ from cudamatrix.jit import jit
 HEADER_WORDS = 6
 MAX_CELLS = 1 << 30
 _SIGN = -(1 << 31)  # of a float32, as an int32
+_FEW_STATES = 16
 _MIN_CELLS = 1 << 20  # ordinary minibatches fit, and so share one capacity
 
 
@@ -42,6 +43,7 @@ class Capacity(NamedTuple):
 
     words: int
     cells: int
+    is_narrow: bool  # whether, on average, a frame has only a few states
 
 
 class Sections(NamedTuple):
@@ -103,7 +105,10 @@ class NumeratorBatch:
         needed = max(pairs, 4 * words, _MIN_CELLS)
         _check_size(needed, supervision)
         cells = 1 << (needed - 1).bit_length()
-        return cls(data, Capacity(cells // 4, cells), count, frames, used_pdfs)
+        is_narrow = bool(
+            data[HEADER_WORDS * count - 2] < _FEW_STATES * frames * (count - 1)
+        )  # but for the last
+        return cls(data, Capacity(cells // 4, cells, is_narrow), count, frames, used_pdfs)
 
     def copy(self, weight: float, empty: Callable[[int, type], np.ndarray]) -> NumeratorBatch:
         """In an array from `empty`, and with this weight."""

@@ -57,46 +57,41 @@ class ChainObjective:
         """Start to compile the slowest kernels in the background, for a derivative of that type."""
         self._denominator.load_kernels(deriv)
 
-    def deriv_weights(self, numerators: Array) -> Array:
-        """A float32 view [T * N] of a batch's derivative weights."""
-        return sections(numerators, *self._shape[:2]).deriv_weights
-
     def run(
         self,
         numerators: Array,
         output: CuMatrix,
         deriv: CuMatrix | None,
         posteriors: CuMatrix | None,
-        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         """Fill `totals`, and overwrite the matrices given. On a GPU it neither allocates nor waits.
 
         numerators: a `NumeratorBatch`'s array, on the device. output: float32 [T * N, pdfs].
         deriv: of objf + l2_term, with the penalty and derivative weights; float32, or bfloat16 on a GPU.
         posteriors: the numerators' occupancies times the weight, without derivative weights; float32.
-        meanwhile: queues work to run beside the numerators. The denominator leaves them no room.
         """
         check_matrices(self._graph, self._shape, output, deriv, posteriors)
         parts = sections(numerators, *self._shape[:2])
-        with self._device.side_stream(NUMERATOR_STREAM):
-            self._numerator.run(numerators, parts.lengths, output)
-        meanwhile()
+        with self._device.side_stream(NUMERATOR_STREAM):  # on the multiprocessors that the denominator leaves
+            self._numerator.run(numerators, parts.lengths, output, crowded=True)
         self._denominator.forward(output, parts.lengths)
         self._device.join(NUMERATOR_STREAM)
         add_up(self._numerator, self._sums, self._opts.l2_regularize, self.scales, self.totals)
         if deriv is not None:
             penalties = self._opts.l2_regularize, self._opts.out_of_range_regularize
-            target = Derivative(
-                deriv, self.scales, self._numerator, posteriors, parts.deriv_weights, *penalties
-            )
+            target = Derivative(deriv, self.scales, self._numerator, parts.deriv_weights, *penalties)
             self._denominator.backward(output, parts.lengths, target)
-        elif posteriors is not None:
+        if posteriors is not None:
             self._numerator.write_posteriors(self.scales, posteriors)
 
-    def score_xent(self, xent_output: CuMatrix, objfs: Array) -> None:
-        """After `run`: objfs[n] = posteriors . xent_output, over sequence n. float64 [N], and float32."""
-        check_matrices(self._graph, self._shape, xent_output)
-        self._numerator.dot(self.scales, xent_output, objfs)
+    def run_xent(self, logits: CuMatrix, deriv: CuMatrix | None, losses: Array) -> None:
+        """After `run`: each row's cross-entropy, float32 [T * N], and the derivative of the xent objective.
+
+        That has `xent_regularize` and the derivative weights.
+        """
+        check_matrices(self._graph, self._shape, logits, deriv)
+        weights = sections(self._numerator.data, *self._shape[:2]).deriv_weights
+        self._numerator.cross_entropy(self.scales, logits, losses, self._opts.xent_regularize, weights, deriv)
 
 
 def check_matrices(

@@ -55,29 +55,40 @@ def blocked_graph(graph: FactoredGraph, block_rows: int) -> BlockedGraph:
 def row_blocks(
     row: np.ndarray, column: np.ndarray, weight: np.ndarray, size: int, block_rows: int
 ) -> RowBlocks:
-    """The `size` x `size` matrix with the given elements; repeated ones are summed."""
-    by_row, by_column = (
-        offsets_of(np.bincount(row, minlength=size)),
-        offsets_of(np.bincount(column, minlength=size)),
+    """The matrix of `size` rows with the given elements; repeated ones are summed."""
+    rows = choose_blocks(row, column, size, block_rows)
+    place, width = np.argsort(rows.ravel())[row], int(column.max(initial=0)) + 1
+    entries, entry = np.unique(place // block_rows * width + column, return_inverse=True)
+    weights = np.bincount(entry * block_rows + place % block_rows, weight, len(entries) * block_rows)
+    lengths = np.bincount(entries // width, minlength=len(rows))
+    order = np.argsort(-lengths, kind="stable")
+    moved = np.argsort(np.argsort(order)[entries // width], kind="stable")
+    return RowBlocks(
+        rows[order],
+        offsets_of(lengths[order]).astype(np.int32),
+        (entries % width).astype(np.int32)[moved],
+        weights.astype(np.float32).reshape(-1, block_rows)[moved],
     )
+
+
+def choose_blocks(row: np.ndarray, column: np.ndarray, size: int, block_rows: int) -> np.ndarray:
+    """`RowBlocks.rows`, in no order, for a matrix of `size` rows with elements at those places."""
+    by_row, by_column = offsets_of(np.bincount(row, minlength=size)), offsets_of(np.bincount(column))
     seeds = np.argsort(-np.diff(by_row), kind="stable")
     rows = np.full((-(-size // block_rows), block_rows), size, np.int32)
     _choose_blocks(
         by_row, _grouped(column, row, by_row), by_column, _grouped(row, column, by_column), seeds, rows
     )
+    return rows
 
-    place = np.argsort(rows.ravel())[row]
-    entries, entry = np.unique(place // block_rows * size + column, return_inverse=True)
-    weights = np.bincount(entry * block_rows + place % block_rows, weight, len(entries) * block_rows)
-    lengths = np.bincount(entries // size, minlength=len(rows))
-    order = np.argsort(-lengths, kind="stable")
-    moved = np.argsort(np.argsort(order)[entries // size], kind="stable")
-    return RowBlocks(
-        rows[order],
-        offsets_of(lengths[order]).astype(np.int32),
-        (entries % size).astype(np.int32)[moved],
-        weights.astype(np.float32).reshape(-1, block_rows)[moved],
-    )
+
+def deal(costs: np.ndarray, loads: np.ndarray) -> np.ndarray:
+    """Each piece of work's warp, given their `loads`. The costliest first, each goes to the least loaded."""
+    loads, warps = loads.copy(), np.zeros(len(costs), np.int64)
+    for index in np.argsort(-costs, kind="stable"):
+        warps[index] = warp = np.argmin(loads)
+        loads[warp] += costs[index]
+    return warps
 
 
 @jit()
@@ -102,7 +113,7 @@ def _choose_blocks(
     """Start a block with the longest free row, then keep adding the row that best fits its columns."""
     size, seed = len(seeds), 0
     taken, shared = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    candidates, column_used_by = np.zeros(size, np.int64), np.zeros(size, np.int64)
+    candidates, column_used_by = np.zeros(size, np.int64), np.zeros(len(by_column), np.int64)
     for block in range(len(blocks)):
         count = 0
         for place in range(min(blocks.shape[1], size - block * blocks.shape[1])):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.nnet.backprop import BackwardPlan, compile_backward
-from chain.nnet.buffers import FLOAT32, Buffer, View
+from chain.nnet.buffers import View
 from chain.nnet.compiler import Mode, compile_forward
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import Launch, Op, in_turn
 from chain.nnet.fusion import absorb_products
-from chain.nnet.ops.preconditioner import MeasureEnergies
+from chain.nnet.ops.preconditioner import Kind, MeasureEnergies
 from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import Capacity
@@ -22,10 +22,10 @@ from chain.objective.objective import ChainObjective
 from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array
 from cudamatrix.kernel import load_kernel
-from cudamatrix.loss import softmax_cross_entropy_into
 
 OUTPUT, XENT_OUTPUT = "output", "output-xent"
 TOTALS = ("objf", "l2_term", "weight", "dropped", "xent_objf")
+_TOTALS_STREAM = 8
 
 
 class Shape(NamedTuple):
@@ -64,6 +64,7 @@ class Program:
         self._updater = updater
         request = output_times(outputs, shape.num_frames, shape.frame_subsampling_factor)
         plan = compile_forward(network, request, shape.num_sequences, mode, updater.controls)
+        plan.ops = _by_branch(plan.ops, plan.outputs[OUTPUT])
         self._backward = backward = (
             compile_backward(network, plan, updater.natural_gradient.sides)
             if mode.training
@@ -78,32 +79,20 @@ class Program:
         objective.load_kernels(network.dtype)
         values = {name: executor.matrix(view) for name, view in plan.outputs.items()}
         derivs = {name: executor.matrix(view) for name, view in backward.derivs.items()}
-        posteriors, xent = None, []
+        xent = []
         self._xent_losses = executor.allocate(values[OUTPUT].num_rows)[
             : values[OUTPUT].num_rows * (XENT_OUTPUT in values)
         ]
         if XENT_OUTPUT in values:
-            posteriors = executor.matrix(Buffer(*values[OUTPUT].shape, FLOAT32).whole)
-            operands = values[XENT_OUTPUT], posteriors, derivs.get(XENT_OUTPUT), self._xent_losses
-            weights = objective.deriv_weights(numerators)
-            # The objective is to be maximised, so its derivative is the loss's, negated.
-            xent.append(
-                functools.partial(
-                    softmax_cross_entropy_into,
-                    *operands,
-                    grad_scale=-opts.xent_regularize,
-                    row_weights=weights,
-                )
-            )
-        first, rest = (absorb_products(ops, device) for ops in _split(plan.ops, plan.outputs[OUTPUT]))
-        forward = executor.bind([*backward.clearing, *first])
-        matrices = values[OUTPUT], derivs.get(OUTPUT), posteriors
-        chain = functools.partial(objective.run, numerators, *matrices, meanwhile=executor.bind(rest))
+            operands = values[XENT_OUTPUT], derivs.get(XENT_OUTPUT), self._xent_losses
+            xent.append(functools.partial(objective.run_xent, *operands))
+        forward = executor.bind([*backward.clearing, *absorb_products(plan.ops, device)])
+        chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), None)
         self._steps = in_turn(forward, chain, *xent, executor.bind(absorb_products(backward.ops, device)))
         self._gradients = executor.bind(backward.gradients)
-        self._measure = executor.bind([MeasureEnergies(backward.samples)])
+        self._measures = [executor.bind([MeasureEnergies(backward.samples, keep)]) for keep in (False, True)]
         self._correlations = {kind: executor.bind(ops) for kind, ops in backward.correlations.items()}
-        self._updates: dict[tuple[frozenset[int], bool], Launch] = {}
+        self._updates: dict[tuple[frozenset[int], bool, bool], Launch] = {}
         self.run = device.capture(self._steps)
 
     @property
@@ -120,17 +109,27 @@ class Program:
         """After a run, refresh these sides of the natural gradient and change nothing else."""
         self._updater.refresh_only(self._leftovers(due))
 
-    def update(self, due: frozenset[int], *, constrain: bool) -> None:
-        """After a run, update the network, and refresh these sides of the natural gradient."""
-        if (due, constrain) not in self._updates:
-            update = functools.partial(self._updater.update, self._leftovers(due), constrain=constrain)
-            self._updates[due, constrain] = self._device.capture(update)
-        self._updates[due, constrain]()
+    def update(self, due: frozenset[int], totals: Array | None, *, constrain: bool) -> None:
+        """After a run, update the network, refresh these sides of the natural gradient, and add to `totals`.
+
+        Those are the same array whenever they are given.
+        """
+
+        def launch() -> None:
+            with self._device.side_stream(_TOTALS_STREAM):
+                if totals is not None:
+                    self.add_to_totals(totals)
+            self._updater.update(self._leftovers(due), constrain=constrain)
+            self._device.join(_TOTALS_STREAM)
+
+        if (key := (due, totals is None, constrain)) not in self._updates:
+            self._updates[key] = self._device.capture(launch)
+        self._updates[key]()
 
     def _leftovers(self, due: frozenset[int]) -> Leftovers:
         kinds = {self._updater.natural_gradient.all_sides[side].kind for side in due}
         correlate = {kind: launch for kind, launch in self._correlations.items() if kind in kinds}
-        return Leftovers(self._gradients, self._measure, correlate)
+        return Leftovers(self._gradients, self._measures[Kind.FRAMES in kinds], correlate)
 
     def add_to_totals(self, totals: Array) -> None:
         """totals: float64, laid out as TOTALS. Rows of dropped sequences may have no finite cross-entropy."""
@@ -142,8 +141,8 @@ class Program:
             totals += [*chain, -losses.sum(dtype=np.float64, where=np.isfinite(losses))]
 
 
-def _split(ops: list[Op], output: View) -> tuple[list[Op], list[Op]]:
-    """The operations that `output` needs, and the others. Those with no one target, as masks, come first."""
+def _by_branch(ops: list[Op], output: View) -> list[Op]:
+    """First what `output` needs, and masks, which have no one target. So a product precedes its reader."""
     needed, first = {output.buffer}, set()
     for op in reversed(ops):
         if (target := getattr(op, "target", None)) is None:
@@ -151,4 +150,4 @@ def _split(ops: list[Op], output: View) -> tuple[list[Op], list[Op]]:
         elif target.buffer in needed:
             first.add(op)
             needed.update(view.buffer for view in op.sources())
-    return [op for op in ops if op in first], [op for op in ops if op not in first]
+    return sorted(ops, key=lambda op: op not in first)

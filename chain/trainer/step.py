@@ -265,9 +265,7 @@ class Trainer:
         )
         self._send(rule, due)
         program.run()
-        if count:
-            program.add_to_totals(self._totals)
-        program.update(due, constrain=constrain)
+        program.update(due, self._totals if count else None, constrain=constrain)
         self._passes += 1
 
     def _run(self, minibatch: Prepared, mode: Mode) -> Program:

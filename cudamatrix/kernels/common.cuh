@@ -20,6 +20,12 @@
 constexpr int WARP_SIZE = 32;
 constexpr unsigned FULL_MASK = 0xffffffffu;
 
+// Gives a generic lambda a constant.
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
 // The upper half of a float32. It is for storage: arithmetic goes through to_float and from_float.
 struct bf16 {
   unsigned short bits;

@@ -16,14 +16,8 @@
 #ifndef RESIDENT
 #define RESIDENT 1
 #endif
-#ifndef GRAD
-#define GRAD float
-#endif
 #ifndef LABEL  // float for dense labels, an integer type for one class a row
 #define LABEL float
-#endif
-#ifndef COUNT_CORRECT
-#define COUNT_CORRECT 1
 #endif
 
 constexpr int THREADS = GROUP == WARP_SIZE ? 128 : GROUP;
@@ -82,8 +76,7 @@ __device__ __forceinline__ float below(float x, float top) { return x == top ? 0
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     cross_entropy(const float* logits, long long logit_stride, const LABEL* labels, long long label_stride,
-                  GRAD* grad, long long grad_stride, int rows, int cols, float grad_scale,
-                  const float* row_weights, float* row_losses, int* row_correct) {
+                  float* grad, long long grad_stride, int rows, int cols, float* row_losses, int* row_correct) {
   const int r = blockIdx.x * (THREADS / GROUP) + threadIdx.x / GROUP;
   if (r >= rows) return;
   Row row{logits + r * logit_stride, labels + r * label_stride, cols};
@@ -101,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   row.for_each(!RESIDENT, [&](int col, Vector& x, Vector& label) {
 #pragma unroll
     for (int k = 0; k < WIDTH; ++k) {
-      if (COUNT_CORRECT && x[k] == tops[0]) best[0] = min(best[0], col + k);
+      if (x[k] == tops[0]) best[0] = min(best[0], col + k);
       const float shifted = below(x[k], tops[0]);
       x[k] = __expf(shifted);
       sums[0] += x[k], sums[1] += label[k];
@@ -109,23 +102,23 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   });
   row_reduce(sums, 0.0f, [](float a, float b) { return a + b; });
-  if (COUNT_CORRECT) row_reduce(best, cols, [](int a, int b) { return min(a, b); });
+  row_reduce(best, cols, [](int a, int b) { return min(a, b); });
   const float z = sums[0], mass = !DENSE && *row.labels >= cols ? NAN : sums[1];
 
   if (grad) {
-    const float scale = row_weights ? grad_scale * row_weights[r] : grad_scale, factor = mass / z;
+    const float factor = mass / z;
     row.for_each(!RESIDENT, [&](int col, Vector& x, Vector& label) {
       Vector g;
 #pragma unroll
       for (int k = 0; k < WIDTH; ++k) {
         const float e = RESIDENT ? x[k] : __expf(below(x[k], tops[0]));
-        g[k] = scale * ((mass == 0.0f ? 0.0f : e * factor) - label[k]);
+        g[k] = (mass == 0.0f ? 0.0f : e * factor) - label[k];
       }
       store(grad + r * grad_stride + col, g);
     });
   }
   if (threadIdx.x % GROUP == 0) {
     row_losses[r] = (mass == 0.0f ? 0.0f : mass * logf(z)) - sums[2];
-    if (COUNT_CORRECT) row_correct[r] = z == z && tops[1] > 0.0f && row.label_at(best[0]) == tops[1];
+    row_correct[r] = z == z && tops[1] > 0.0f && row.label_at(best[0]) == tops[1];
   }
 }

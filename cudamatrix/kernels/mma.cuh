@@ -41,6 +41,15 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The same with 8 terms, rounded to TF32. Lane 4 r + c gives terms c and c + 4 of A's rows r and r + 8, the rows
+// changing fastest, and of B's column r.
+__device__ __forceinline__ void multiply_add_tf32(float (&c)[4], const float (&a)[4], float b0, float b1) {
+  auto rounded = [](float x) { return __float_as_uint(x) + 0x1000; };  // the instruction drops the last 13 bits
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(rounded(a[0])), "r"(rounded(a[1])), "r"(rounded(a[2])), "r"(rounded(a[3])), "r"(rounded(b0)), "r"(rounded(b1)));
+}
+
 #elif defined(__CUDA_ARCH__)  // older cards take other paths, so these only have to compile
 
 __device__ void copy_async(void*, const void*, bool, bool = true) { __trap(); }
@@ -50,6 +59,7 @@ __device__ void await_copies() {}
 template <bool>
 __device__ void load_matrices(unsigned (&)[4], const bf16*) { __trap(); }
 __device__ void multiply_add(float (&)[4], const unsigned (&)[4], unsigned, unsigned) { __trap(); }
+__device__ void multiply_add_tf32(float (&)[4], const float (&)[4], float, float) { __trap(); }
 
 #endif
 

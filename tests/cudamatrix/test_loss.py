@@ -4,10 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cudamatrix import CuMatrix, softmax_cross_entropy
-from cudamatrix.device import BFLOAT16
+from cudamatrix import softmax_cross_entropy
 from cudamatrix.errors import ShapeError
-from cudamatrix.loss import softmax_cross_entropy_into
 from support.matrices import Embedded, normal
 
 
@@ -87,28 +85,6 @@ def test_extreme_rows(device, logits, labels, loss, grad, correct):
         assert_allclose(value, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype, rtol", [(np.float32, 2e-6), (BFLOAT16, 2**-8)])
-def test_the_captured_form_weights_the_gradient_alone(device, dtype, rtol):
-    logits, labels, weights = normal(0, (9, 600)), soft_labels((9, 600)), normal(2, 9)
-    inputs = [CuMatrix(Embedded(device, x, 8).view) for x in (logits, labels)]
-    grad, losses, row_weights = (
-        Embedded(device, normal(3, (9, 600), dtype), 8, 8),
-        device.empty(9),
-        device.array(weights),
-    )
-    device.capture(
-        lambda: softmax_cross_entropy_into(
-            *inputs, CuMatrix(grad.view), losses, grad_scale=-0.1, row_weights=row_weights
-        )
-    )()
-    expected = reference(logits, labels)
-    assert_allclose(device.to_host(losses), expected[0], rtol=2e-6)
-    assert_allclose(grad.result().astype(float), -0.1 * weights[:, None] * expected[1], rtol=rtol, atol=1e-8)
-    without_grad = device.empty(9)
-    softmax_cross_entropy_into(*inputs, None, without_grad)
-    assert_allclose(device.to_host(without_grad), expected[0], rtol=2e-6)
-
-
 def test_misfits_are_refused(device):
     logits = device.zeros((3, 4))
     for labels in (
@@ -121,7 +97,3 @@ def test_misfits_are_refused(device):
             softmax_cross_entropy(logits, labels)
     with pytest.raises(ShapeError, match="logits must be"):
         softmax_cross_entropy(device.zeros((3, 4), float), logits)
-    matrix = CuMatrix(logits)
-    for grad, losses in (matrix.col_range(0, 2), device.zeros(3)), (None, device.zeros(2)):
-        with pytest.raises(ShapeError):
-            softmax_cross_entropy_into(matrix, matrix, grad, losses)

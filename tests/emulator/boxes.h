@@ -26,7 +26,7 @@ inline int land(const void* owner, bool loads) {
     box_copies[i] = box_copies[--num_box_copies];
     for (int row = 0; row < 64; ++row)
       for (int col = 0; col < 64; ++col) {
-        const bool inside = copy.row + row < copy.map[2] && copy.col + col < copy.map[1];
+        const bool inside = copy.row + row >= 0 && copy.row + row < copy.map[2] && copy.col + col < copy.map[1];
         Half* global = reinterpret_cast<Half*>(copy.map[0] + (copy.row + row) * copy.map[3]) + copy.col + col;
         if (loads) element(copy.box, row, col) = inside ? *global : 0;
         else if (inside) *global = element(copy.box, row, col);

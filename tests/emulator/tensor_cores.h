@@ -55,3 +55,14 @@ inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, uns
     }
   __syncwarp();
 }
+
+inline void multiply_add_tf32(float (&c)[4], const float (&a)[4], float b0, float b1) {
+  float own[] = {a[0], a[1], a[2], a[3], b0, b1};
+  for (float& x : own) x = emulator::bits<float>((emulator::bits<unsigned>(x) + 0x1000) >> 13 << 13);
+  const float* all[32];
+  emulator::gather<float>(own, all);
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 8; ++k)
+      c[i] += all[emulator_lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2] * all[(emulator_lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4];
+  __syncwarp();
+}

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from chain import ChainTrainingOptions
 from chain.nnet.buffers import Arena, Buffer
 from chain.nnet.executor import Executor
+from chain.nnet.expression import ABSENT
 from chain.nnet.fusion import absorb_products
 from chain.nnet.ops import wide_product
 from chain.nnet.ops.activation import Activation, ActivationBackward
@@ -70,24 +71,39 @@ def test_a_block_goes_round_its_buffers(gpu, monkeypatch, narrow):
     check(gpu, 650, narrow, 136, 0.5, True)
 
 
-def test_a_network_trains_the_same_without_hoppers_instructions(gpu, monkeypatch):
-    """Both round alike but add in another order, which flips a few ReLUs."""
+def small_problem(gpu, sequences):
     if not gpu.has_boxes:
         pytest.skip("needs a Hopper GPU")
     layers = [f"tdnnf-layer name=f{n} dim=256 bottleneck-dim=16 time-stride={n}" for n in (1, 0, 3)]
     head = "input dim=8 name=input", "relu-batchnorm-layer name=first input=Append(-1,0,1) dim=256"
     tail = "output-layer name=output include-log-softmax=false dim=5 param-stddev=0.1"
     nnet = nnet_from_xconfig("\n".join([*head, *layers, tail]), 0)
-    minibatch, kernels = random_minibatch(nnet, np.random.default_rng(0), frames=2, sequences=20), []
+    minibatch = random_minibatch(nnet, np.random.default_rng(0), frames=2, sequences=sequences)
+    return nnet, free_graph(5), ChainTrainingOptions(), minibatch, gpu
+
+
+def test_a_network_trains_the_same_without_hoppers_instructions(gpu, monkeypatch):
+    """Both round alike but add in another order, which flips a few ReLUs."""
+    problem, kernels = small_problem(gpu, 20), []
 
     def counted(path, name, **defines):
         kernels.append(defines["BACKWARD"])
         return load_kernel(path, name, **defines)
 
     monkeypatch.setattr(wide_product, "load_kernel", counted)
-    problem = nnet, free_graph(5), ChainTrainingOptions(), minibatch, gpu
     ours = plain_gradient(*problem, "bf16")
     assert sorted(kernels) == [False] * 4 + [True] * 3
     monkeypatch.setattr(gpu, "has_boxes", False)
     theirs = plain_gradient(*problem, "bf16")
     assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+
+
+def test_a_subsampled_bypass_is_added_where_it_lies(gpu, monkeypatch):
+    """Spreading it first rounds it once more, by at most one part in 256."""
+    problem, addend_of, found = small_problem(gpu, 64), wide_product.addend_of, []
+    monkeypatch.setattr(wide_product, "addend_of", lambda *ops: found.append(addend_of(*ops)) or found[-1])
+    ours = plain_gradient(*problem, "bf16")
+    assert any(piece and (piece.frames == ABSENT).any() for piece in found)
+    monkeypatch.setattr(wide_product, "addend_of", lambda *_: None)
+    theirs = plain_gradient(*problem, "bf16")
+    assert 0 < np.linalg.norm(ours - theirs) < np.linalg.norm(theirs) / 256

@@ -1,6 +1,7 @@
 """Reading a denominator graph, and the forms that the back ends want it in."""
 
 import logging
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from chain import ChainError, ChainTrainingOptions, DenominatorGraph
 from chain.io.fst import Fst, write_fst
 from chain.objective import den_graph, reference
 from chain.objective.arc_stream import NONE, arc_stream
+from chain.objective.block_records import ALONE, GIVES_SHARE, ROWS, Rows, block_records
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.row_blocks import row_blocks
 from support.objective import random_den_fst, random_supervision
@@ -60,6 +62,30 @@ def test_an_arc_stream_holds_the_matrix_to_one_part_in_a_million(seed, pairs, wa
             weights = np.where(words >> 27, (words >> 4).view(np.float32).astype(float) * stream.unit, 0)
             sums[np.arange(32), :, (words & 0xFF) @ [1, 256]] += weights
     assert_allclose(rebuilt, dense, rtol=1.1e-6)
+
+
+@given(seed=st.integers(0, 99), size=st.integers(1, 300), parts=st.integers(1, 5), warps=st.integers(1, 4))
+def test_block_records_hold_the_matrix(seed, size, parts, warps):
+    (row, column, weight, _), dense = random_matrix(seed, size)
+    row, column, dense[0] = np.r_[row, [0] * size], np.r_[column, :size], dense[0] + 1  # a long row
+    heads = np.arange(size + 1)[:, None].repeat(2, axis=1)
+    matrix = row_blocks(row, column, np.r_[weight, np.ones(size)], size, ROWS)
+    records = block_records(
+        matrix, heads, Rows(heads, heads % 3, np.zeros((size + 1, 3), "f4")), parts, warps
+    )
+    rebuilt, sums, shares = np.full((size + 1, size), np.nan), np.zeros((ROWS, size)), {}
+    for warp, (start, end) in enumerate(pairwise(records.offsets)):
+        closed = 0
+        for numbers, body in zip(records.heads[start:end, :, 0], records.bodies[start:end], strict=True):
+            if numbers[0] >= 0:
+                np.add.at(sums.T, numbers, body.view("f4"))
+                continue
+            if body[0, 3] != ALONE:
+                sums = shares[warp // warps, closed] = sums + shares.get((warp // warps, closed), 0)
+            if body[0, 3] != GIVES_SHARE:
+                rebuilt[~numbers] = sums
+            sums, closed = np.zeros((ROWS, size)), closed + 1
+    assert_allclose(rebuilt[:size], dense, rtol=1e-7)
 
 
 def test_read_gives_the_reference_initial_probs(tmp_path):

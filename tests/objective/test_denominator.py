@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from chain import ChainError, ChainTrainingOptions, DenominatorComputation, DenominatorGraph
 from chain.io.fst import Fst
 from chain.objective import reference
+from chain.objective.banks import order_in_runs
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_cpu import CpuDenominator
 from chain.objective.den_shared import SharedDenominator, choose_shape
@@ -57,9 +58,10 @@ def test_random_graphs_and_lengths(back_end, seed, states, pdfs, lengths, leak):
     )
 
 
-def test_many_sequences(back_end):
+@pytest.mark.parametrize("count", [33, 131])
+def test_many_sequences(back_end, count):
     rng = np.random.default_rng(0)
-    check(back_end, random_den_fst(rng), random_output(rng, 3 * 33, 23), rng.integers(1, 4, 33))
+    check(back_end, random_den_fst(rng), random_output(rng, 3 * count, 23), rng.integers(1, 4, count))
 
 
 def test_long_rows_and_several_states_to_a_thread(back_end):
@@ -84,6 +86,20 @@ def permutation_fst(rng, size):
     """Each state has two arcs in and two out, and is entered by one of 50 pdfs."""
     source, dest = np.repeat(np.arange(size), 2), rng.permutation(2 * size) % size
     return Fst.from_arcs(source, dest, dest % 50 + 1, dest % 50 + 1, rng.random(2 * size), np.zeros(size))
+
+
+def test_states_that_share_their_pdfs(back_end):
+    """So many that each thread's states come in runs, of several lengths."""
+    rng, size = np.random.default_rng(9), 3700
+    loops, dest = np.arange(size), rng.permutation(2 * size) % size
+    kind = np.where(loops < 2800, loops % 4, loops % 200)
+    labels = np.concatenate([kind[dest] + 1, kind + 201])
+    costs = np.concatenate([rng.random(2 * size), 0.7 + (loops % 97 == 0)])
+    fst = Fst.from_arcs(
+        np.r_[loops.repeat(2), loops], np.r_[dest, loops], labels, labels, costs, np.zeros(size)
+    )
+    assert order_in_runs(DenominatorGraph(fst, 400).factored, 512)[1].max() >= 2
+    check(back_end, fst, random_output(rng, 4 * 2, 400), [4, 3])
 
 
 def test_more_than_65535_states(device):

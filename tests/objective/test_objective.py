@@ -1,5 +1,7 @@
 """The whole objective against the float64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -175,17 +177,45 @@ def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
     assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv))
 
 
-def test_the_xent_objective_reads_only_where_there_are_posteriors(device):
-    rng = np.random.default_rng(8)
-    fsts = [random_numerator(rng, length, PDFS) for length in (90, 400, 30)]  # the second is dropped
-    supervision = Supervision.per_sequence(fsts, [90, 90, 41], PDFS, weight=0.5)
-    output, xent = random_output(rng, 2 * 270, PDFS).reshape(2, 270, PDFS)
-    expected = expected_objective(OPTS, GRAPH.fst, fsts, [90, 0, 41], output, 0.5).xent_deriv
-    batch, objfs = NumeratorBatch.from_supervision(supervision), device.empty(3, np.float64)
-    objective = ChainObjective(OPTS, GRAPH, device, 3, 90, batch.capacity)
+@settings(max_examples=5)
+@given(seed=st.integers(0, 99), padding=st.sampled_from([0, 1, 1577, 3177]), bf16=st.booleans())
+def test_the_xent_objective_and_its_derivative(device, seed, padding, bf16):
+    """With pdfs that nothing uses, a sequence that is dropped, and NaN wherever there is nothing to score."""
+    rng, pdfs, lengths = np.random.default_rng(seed), PDFS + padding, [5, 0, 3]
+    fsts = [random_numerator(rng, length, PDFS) for length in (5, 40, 3)]
+    (output, logits), weights = 3 * random_output(rng, 30, pdfs).reshape(2, 15, pdfs), rng.random(15, "f4")
+    posteriors = expected_objective(OPTS, GRAPH.fst, fsts, lengths, output, 0.5).xent_deriv
+    log_probs = logits - np.log(np.exp(logits.astype(float)).sum(axis=1, keepdims=True))
+    expected = 0.1 * weights[:, None] * (posteriors - posteriors.sum(1, keepdims=True) * np.exp(log_probs))
+    logits[~posteriors.any(axis=1)] = np.nan
+
+    batch = NumeratorBatch.from_supervision(
+        Supervision.per_sequence(fsts, [5, 5, 3], pdfs, weight=0.5), weights
+    )
+    opts, graph = replace(OPTS, xent_regularize=0.1), DenominatorGraph(GRAPH.fst, pdfs)
+    objective, dtype = ChainObjective(opts, graph, device, 3, 5, batch.capacity), np.dtype(np.float32)
+    dtype = BFLOAT16 if bf16 and device.is_gpu else dtype
     objective.run(device.array(batch.data), CuMatrix(device.array(output)), None, None)
-    objective.score_xent(CuMatrix(device.array(np.where(expected > 0, xent, np.float32("nan")))), objfs)
-    assert_allclose(device.to_host(objfs), (expected * xent).reshape(90, 3, PDFS).sum((0, 2)), atol=1e-4)
+    for deriv in (None, CuMatrix(device.empty(output.shape, dtype))):
+        objective.run_xent(CuMatrix(device.array(logits)), deriv, losses := device.empty(15))
+        assert_allclose(device.to_host(losses), -(posteriors * log_probs).sum(axis=1), rtol=ATOL)
+    actual = device.to_host(deriv.array).astype(float)
+    assert_allclose(actual, expected, rtol=2**-8 * (dtype == BFLOAT16), atol=0.1 * ATOL)
+
+
+def test_the_xent_objective_of_more_pdfs_than_a_block_has_threads(device):
+    rng, pdfs = np.random.default_rng(0), np.arange(1, 301)
+    anything = Fst.from_arcs(0 * pdfs, 0 * pdfs, pdfs, pdfs, 0.0, np.zeros(1))
+    output, losses = CuMatrix(device.array(random_output(rng, 2, 300))), device.empty(2)
+    batch = NumeratorBatch.from_supervision(Supervision.per_sequence([anything], [2], 300))
+    opts, deriv = replace(OPTS, xent_regularize=1), CuMatrix(device.empty((2, 300)))
+    objective = ChainObjective(opts, DenominatorGraph(anything, 300), device, 1, 2, batch.capacity)
+    objective.run(device.array(batch.data), output, None, None)
+    objective.run_xent(output, deriv, losses)  # whose softmax is the posteriors
+    p = np.exp(device.to_host(output.array).astype(float))
+    p /= p.sum(axis=1, keepdims=True)
+    assert_allclose(device.to_host(losses), -(p * np.log(p)).sum(axis=1), rtol=ATOL)
+    assert_allclose(device.to_host(deriv.array), 0, atol=ATOL)
 
 
 def run_eagerly(supervision, row_weights, output, deriv, xent_deriv, batch_major=False):

@@ -67,11 +67,6 @@ __device__ __forceinline__ int own_col(const Activation& a, int tile) {
 
 // Calls `add(Count<N>(), row, step)` on this thread's share of the rows: N of them, `step` apart. N is GROUP
 // while that many are left, so that their loads have no branch between them and are in flight together.
-template <int N>
-struct Count {
-  static constexpr int value = N;
-};
-
 template <int GROUP, typename Add>
 __device__ __forceinline__ void over_rows(int rows, Add add) {
   const int step = gridDim.y * DOWN;

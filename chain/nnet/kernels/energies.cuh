@@ -4,6 +4,13 @@
 
 constexpr int ENERGY_PARTS = 128;
 
+// Of two bfloat16 numbers.
+__device__ __forceinline__ float squares(unsigned word) {
+  float v[2];
+  unpack_bf16(word, v);
+  return v[0] * v[0] + v[1] * v[1];
+}
+
 // A block's share of one job of a table.
 struct Part {
   int job, index, count;

@@ -30,9 +30,23 @@ struct Energy {
   int rows, first_term, end_term, unused;
 };
 
+// Most of the bytes are those of one plain matrix, whose loads need few registers.
+__device__ float plain_squares(const Part& part, const Block& block) {
+  constexpr int UNROLL = 8;
+  const int across = block.cols / VECTOR, count = block.rows * across, step = part.count * blockDim.x;
+  float sum = 0;
+  for (int first = part.index * blockDim.x + threadIdx.x; first < count; first += UNROLL * step) {
+    uint4 words[UNROLL] = {};
+    FOR(u, UNROLL) if (const int i = first + u * step; i < count)
+      words[u] = static_cast<const uint4*>(block.data)[(long long)(i / across) * (block.stride / VECTOR) + i % across];
+    FOR(u, UNROLL) sum += squares(words[u].x) + squares(words[u].y) + squares(words[u].z) + squares(words[u].w);
+  }
+  return sum;
+}
+
 template <int N>
 __device__ float weighted_squares(const Part& part, const Term* terms) {
-  constexpr int UNROLL = 4;
+  constexpr int UNROLL = 2;
   const Term term = terms[0];
   const int across = term.block.cols / N, count = term.block.rows * across, step = part.count * blockDim.x;
   float sum = 0;
@@ -55,12 +69,15 @@ __device__ float weighted_squares(const Part& part, const Term* terms) {
 }
 
 // A weighted sum of squares over some matrices, for each of `energies`.
-extern "C" __global__ void measure_energies(const Part* parts, const Energy* energies, const Term* terms) {
+extern "C" __global__ void __launch_bounds__(256, 4) measure_energies(const Part* parts, const Energy* energies, const Term* terms) {
   const Part part = parts[blockIdx.x];
   const Energy energy = energies[part.job];
   float sum = 0;
-  for (int i = energy.first_term; i < energy.end_term; i += terms[i].parts)
-    sum += terms[i].block.is_aligned ? weighted_squares<VECTOR>(part, terms + i) : weighted_squares<1>(part, terms + i);
+  for (int i = energy.first_term; i < energy.end_term; i += terms[i].parts) {
+    const Block& block = terms[i].block;
+    if (!block.is_aligned) sum += weighted_squares<1>(part, terms + i);
+    else sum += block.is_bf16 && !terms[i].weights ? plain_squares(part, block) : weighted_squares<VECTOR>(part, terms + i);
+  }
   part.record(energy.parts, sum);
   if (threadIdx.x == 0) *energy.rows_out = energy.rows;
 }
@@ -95,45 +112,59 @@ __device__ double shrinkage(const Side& side, double d, double rho, double sum_d
   return d / (d + rho * (1 + side.alpha) + side.alpha * sum_d / side.dim);
 }
 
-// Grid (max rank, sides): turns row blockIdx.x of J into that of Y / trace.
+constexpr int GRAM_TILE = 8;
+
+// Grid (tiles, sides): a warp turns a row of J into that of Y / trace.
 extern "C" __global__ void blend(const Side* sides, const double* due) {
   const Side side = sides[blockIdx.y];
-  const int row = blockIdx.x;
-  if (row >= side.rank || !is_due(side, due)) return;
+  const int row = blockIdx.x * GRAM_TILE + threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+  if (blockIdx.x * GRAM_TILE >= side.rank || !is_due(side, due)) return;
   const double eta = forgetting_rate(side), sum_d = sum_of_spectrum(side);
+  if (row >= side.rank) return;
   const double d = side.spectrum[row], rho = side.spectrum[side.rank], fresh = eta / side.summary[ROWS];
   const double trace = fresh * side.summary[ENERGY] + (1 - eta) * (side.dim * rho + sum_d);
   const double unit = 1 / (trace * sqrt(shrinkage(side, d, rho, sum_d)));
   const float of_new = fresh * unit, of_old = (1 - eta) * (d + rho) * unit;
-  for (int at = row * side.stride + threadIdx.x; at < row * side.stride + side.dim; at += blockDim.x)
-    side.correlation[at] = of_new * side.correlation[at] + of_old * side.directions[at];
-  if (row == 0 && threadIdx.x == 0) side.summary[TRACE] = trace;
-}
-
-constexpr int GRAM_TILE = 8;
-
-// Grid (tiles, tiles, sides): the lower triangle of Y Y'. A warp owns one row of a tile, its lanes share the
-// columns of Y, and sums are double so that directions a million times weaker than the first stay orthogonal.
-extern "C" __global__ void form_gram(const Side* sides, const double* due) {
-  const Side side = sides[blockIdx.z];
-  const int row = blockIdx.y * GRAM_TILE + threadIdx.y, first = blockIdx.x * GRAM_TILE;
-  if (blockIdx.x > blockIdx.y || row >= side.rank || !is_due(side, due)) return;
-  double sums[GRAM_TILE] = {};
-  for (int c = 4 * threadIdx.x; c < side.stride; c += 4 * WARP_SIZE) {  // all padding is zero
-    float a[4], b[4];
-    load(side.correlation + row * side.stride + c, a);
-#pragma unroll
-    for (int j = 0; j < GRAM_TILE; j++) {
-      load(side.correlation + (first + j) * side.stride + c, b);
-#pragma unroll
-      for (int k = 0; k < 4; k++) sums[j] += double(a[k]) * b[k];
+  constexpr int IN_FLIGHT = 6, STEP = 4 * WARP_SIZE;
+  for (int first = 4 * lane; first < side.stride; first += IN_FLIGHT * STEP) {  // all padding is zero
+    float j[IN_FLIGHT][4], w[IN_FLIGHT][4];
+    const int at = row * side.stride + first;
+    FOR(i, IN_FLIGHT) if (first + i * STEP < side.stride) load(side.correlation + at + i * STEP, j[i]), load(side.directions + at + i * STEP, w[i]);
+    FOR(i, IN_FLIGHT) if (first + i * STEP < side.stride) {
+      FOR(k, 4) j[i][k] = of_new * j[i][k] + of_old * w[i][k];
+      store(side.correlation + at + i * STEP, j[i]);
     }
   }
-#pragma unroll
-  for (int j = 0; j < GRAM_TILE; j++) {
-    const double sum = warp_sum(sums[j]);
-    if (threadIdx.x == 0 && first + j <= row) side.gram[(first + j) * side.rank + row] = sum;
+  if (row == 0 && lane == 0) side.summary[TRACE] = trace;
+}
+
+// Grid (tiles, tiles, sides): the lower triangle of Y Y'. Two warps own each half of a tile, and their lanes share the
+// columns of Y. Sums are double so that directions a million times weaker than the first stay orthogonal.
+extern "C" __global__ void __launch_bounds__(4 * WARP_SIZE) form_gram(const Side* sides, const double* due) {
+  constexpr int HALF = GRAM_TILE / 2, SUMS = HALF * GRAM_TILE, SHARERS = 2 * WARP_SIZE;
+  __shared__ double others[2][SUMS];
+  if (blockIdx.x > blockIdx.y) return;
+  const Side side = sides[blockIdx.z];
+  const int half = threadIdx.x / SHARERS, lane = threadIdx.x % WARP_SIZE;
+  const int top = blockIdx.y * GRAM_TILE + half * HALF, left = blockIdx.x * GRAM_TILE;
+  if (blockIdx.y * GRAM_TILE >= side.rank || !is_due(side, due)) return;
+  double sums[SUMS] = {};
+  for (int c = 4 * (threadIdx.x % SHARERS); c < side.stride; c += 4 * SHARERS) {
+    float a[HALF][4], b[GRAM_TILE][4];
+    FOR(i, HALF) load(side.correlation + (top + i) * side.stride + c, a[i]);
+    FOR(j, GRAM_TILE) load(side.correlation + (left + j) * side.stride + c, b[j]);
+    FOR(k, 4) FOR(i, HALF) FOR(j, GRAM_TILE) sums[i * GRAM_TILE + j] += double(a[i][k]) * b[j][k];
   }
+  // Each exchange halves the sums that a lane keeps, until it has the one of its own number.
+  FOR(level, 5) FOR(i, SUMS / 2) if (const int kept = SUMS / 2 >> level; i < kept) {
+    const double low = sums[i], high = sums[i + kept];
+    sums[i] = (lane & kept ? high : low) + __shfl_xor_sync(FULL_MASK, lane & kept ? low : high, kept);
+  }
+  const bool gives = threadIdx.x % SHARERS >= WARP_SIZE;
+  if (gives) others[half][lane] = sums[0];
+  __syncthreads();
+  const int row = top + lane / GRAM_TILE, col = left + lane % GRAM_TILE;
+  if (!gives && row < side.rank && col <= row) side.gram[col * side.rank + row] = sums[0] + others[half][lane];
 }
 
 #ifndef MAX_RANK
@@ -304,24 +335,23 @@ extern "C" __global__ void __launch_bounds__(SOLVER_THREADS) diagonalize(const S
   for (int i = threadIdx.x; i < n * n; i += blockDim.x) side.gram[i] = m[order[i / n] * PITCH + i % n] * factors[i / n];
 }
 
-// Grid (column blocks, row tiles, sides): W = side.gram Y. A thread owns GRAM_TILE rows of one column.
+// Grid (column blocks, row tiles, sides): W = side.gram Y. A thread owns GRAM_TILE rows of four columns.
 extern "C" __global__ void rotate(const Side* sides, const double* due) {
   DYNAMIC_SHARED(double, rows);  // (rank, GRAM_TILE)
   const Side side = sides[blockIdx.z];
-  const int col = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * GRAM_TILE, n = side.rank;
-  if (blockIdx.x * blockDim.x >= side.dim || first >= n || !is_due(side, due)) return;
+  const int col = 4 * (blockIdx.x * blockDim.x + threadIdx.x), first = blockIdx.y * GRAM_TILE, n = side.rank;
+  if (4 * blockIdx.x * blockDim.x >= side.dim || first >= n || !is_due(side, due)) return;
   for (int i = threadIdx.x; i < n * GRAM_TILE; i += blockDim.x)
     rows[i] = side.gram[min(first + i % GRAM_TILE, n - 1) * n + i / GRAM_TILE];
   __syncthreads();
   if (col >= side.dim) return;
-  double sums[GRAM_TILE] = {};
-#pragma unroll 8
+  double sums[GRAM_TILE][4] = {};
+#pragma unroll 4
   for (int i = 0; i < n; i++) {
-    const double y = side.correlation[i * side.stride + col];
-#pragma unroll
-    for (int j = 0; j < GRAM_TILE; j++) sums[j] += rows[i * GRAM_TILE + j] * y;
+    float y[4];
+    load(side.correlation + i * side.stride + col, y);
+    FOR(j, GRAM_TILE) FOR(k, 4) sums[j][k] += rows[i * GRAM_TILE + j] * y[k];
   }
-#pragma unroll
-  for (int j = 0; j < GRAM_TILE; j++)
-    if (first + j < n) side.directions[(first + j) * side.stride + col] = sums[j];
+  FOR(j, GRAM_TILE) if (first + j < n)
+    store(side.directions + (first + j) * side.stride + col, {float(sums[j][0]), float(sums[j][1]), float(sums[j][2]), float(sums[j][3])});
 }

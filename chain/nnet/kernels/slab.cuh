@@ -4,7 +4,7 @@
 // (height % STEP, height / STEP, row), and heights outside the frame hold zeros. So the inputs that one tap gives to
 // the outputs (height, row) are consecutive slots: a plain matrix, which is never copied.
 #pragma once
-#include "mma.cuh"
+#include "pipeline.cuh"
 
 constexpr int THREADS = WARPS * WARP_SIZE;
 
@@ -25,13 +25,6 @@ __device__ __forceinline__ void fetch(bf16* shared, const bf16* global, int coun
     if (wanted) *reinterpret_cast<uint4*>(shared) = make_uint4(words[0], words[1], words[2], words[3]);
   }
 }
-
-// The copies of a stage that are made now: the `part`-th of SPREAD, or all if that is negative.
-struct Share {
-  int part;
-  bool wanted;
-  __device__ __forceinline__ bool has(int copy, int copies) const { return part < 0 || copy * SPREAD / copies == part; }
-};
 
 // COLS filters, at the heights that READS taps from LOWEST on read for POINTS outputs, STEP apart.
 template <int HEIGHT, int FILTERS, int COLS, int POINTS, int STEP = 1, int LOWEST = 0, int READS = 1>
@@ -63,23 +56,3 @@ struct Slab {
     }
   }
 };
-
-// Runs `use(stage, tick)` on `count` items, while `load(item, stage, share)` fetches those that follow. `use` calls
-// `tick(i)` at each of its steps, and the copies are spread over the first SPREAD, so that they do not hold it up.
-template <typename Load, typename Use>
-__device__ __forceinline__ void pipeline(int count, Load load, Use use) {
-#pragma unroll 1
-  for (int item = 0; item < STAGES - 1; ++item) {
-    load(item, item, Share{-1, item < count});
-    commit_copies();
-  }
-#pragma unroll 1
-  for (int item = 0, next = STAGES - 1; item < count; ++item, ++next) {
-    await_copies<STAGES - 2>();
-    __syncthreads();
-    use(item % STAGES, [&](int step) {
-      if (step < SPREAD) load(next, next % STAGES, Share{step, next < count});
-    });
-    commit_copies();
-  }
-}

@@ -1,6 +1,6 @@
 // The update of all layers at once, as ops/update.py defines it. The weights are cut into chunks, each within
 // one layer, and a block owns a chunk.
-#include "common.cuh"
+#include "block.cuh"
 
 enum { MOMENTUM, L2_SCALE, SCALE, MAX_CHANGE_SCALE, DECAY_STATISTICS };  // entries of `rule`
 enum { STEPS, SKIPPED, GLOBAL_LIMITS, LAYER_LIMITS };                   // entries of `counts`
@@ -16,10 +16,11 @@ struct Layer {
   float l2_regularize, max_change;
 };
 
-// `steps` is `gradient` itself unless there is momentum.
+// `steps` is `gradient` itself unless there is momentum. Then it is left as it is, and the two factors that make it the
+// step go into `mixes`, since forming it again costs less than storing it.
 extern "C" __global__ void form_steps(const Chunk* chunks, const Layer* layers, const double* rule,
                                       const double* learning_rates, const float* weights, const float* gradient,
-                                      float* steps, float* squares) {
+                                      float* steps, float* squares, float2* mixes) {
   const Chunk chunk = chunks[blockIdx.x];
   const Layer layer = layers[chunk.layer];
   const double rate = learning_rates[chunk.layer];
@@ -35,10 +36,10 @@ extern "C" __global__ void form_steps(const Chunk* chunks, const Layer* layers, 
       step[j] = momentum * step[j] + of_gradient * g[j] + of_weights * w[j];
       sum += step[j] * step[j];
     }
-    store(steps + at, step);
+    if (steps != gradient) store(steps + at, step);
   }
   sum = block_sum(sum);
-  if (threadIdx.x == 0) squares[blockIdx.x] = sum;
+  if (threadIdx.x == 0) squares[blockIdx.x] = sum, mixes[chunk.layer] = {of_gradient, of_weights};
 }
 
 // One block, a warp a layer. factors[num_layers] becomes 1 if the step is finite, else 0.
@@ -66,11 +67,25 @@ extern "C" __global__ void limit_steps(const Layer* layers, int num_layers, cons
   counts[STEPS] += 1, counts[SKIPPED] += !finite, counts[GLOBAL_LIMITS] += limited;
 }
 
-// A step that is not finite is wiped instead, so that nothing of it survives in momentum or padding.
-extern "C" __global__ void apply_steps(const Chunk* chunks, const float* factors, int num_layers, float* weights,
-                                       float* gradient, float* steps) {
+// Where a layer's weights go for the products. Each time offset's columns lie `rows_apart` below the one's before.
+struct Packing {
+  Block operand;
+  long long offset;
+  int stride, offset_cols, packed_cols, rows_apart;
+
+  template <int N>
+  __device__ __forceinline__ void store(int row, int col, const float (&w)[N]) const {
+    if (col < packed_cols) store_at(operand, col / offset_cols * rows_apart + row, col % offset_cols, w);
+  }
+};
+
+// It also packs the new weights. A step that is not finite is wiped instead, so that nothing of it survives in momentum or padding.
+extern "C" __global__ void apply_steps(const Chunk* chunks, const Packing* packings, const float* factors, int num_layers, float* weights,
+                                       float* gradient, float* steps, const float2* mixes) {
   const Chunk chunk = chunks[gridDim.x - 1 - blockIdx.x];  // the last chunks formed are still in the cache
   const float factor = factors[chunk.layer];
+  const Packing packing = packings[chunk.layer];
+  const float2 mix = mixes ? mixes[chunk.layer] : float2{1, 0};
   const bool finite = factors[num_layers] != 0;
   if (finite && factor == 0) return;
   for (long long at = chunk.offset + 8 * threadIdx.x; at < chunk.offset + chunk.size; at += 8 * blockDim.x) {
@@ -81,8 +96,11 @@ extern "C" __global__ void apply_steps(const Chunk* chunks, const float* factors
     }
     load(weights + at, w), load(steps + at, step);
 #pragma unroll
-    for (int j = 0; j < 8; j++) w[j] += factor * step[j];
+    for (int j = 0; j < 8; j++) w[j] += factor * (mix.x * step[j] + mix.y * w[j]);
     store(weights + at, w);
+    const int row = unsigned(at - packing.offset) / packing.stride, col = unsigned(at - packing.offset) % packing.stride;
+    if (packing.offset_cols % VECTOR == 0) packing.store(row, col, w);
+    else FOR(j, VECTOR) packing.store(row, col + j, {w[j]});
   }
 }
 
@@ -96,11 +114,16 @@ extern "C" __global__ void commit_statistics(double* running, const double* batc
 extern "C" __global__ void form_corrections(float* products, int size, int stride, const float* scales) {
   float* p = products + (long long)blockIdx.x * size * stride;
   double trace = 0, squares = 0;
-  for (int i = threadIdx.x; i < size * size; i += blockDim.x) {
-    const float x = p[i / size * stride + i % size];
-    squares += x * x;
-    if (i / size == i % size) trace += x;
-  }
+  // A warp takes a row. Its loads are in flight together, since they come before `visit` can store.
+  auto over_elements = [&](auto visit) {
+    for (int row = threadIdx.x / WARP_SIZE; row < size; row += blockDim.x / WARP_SIZE)
+      for (int first = threadIdx.x % WARP_SIZE; first < size; first += 8 * WARP_SIZE) {
+        float x[8];
+        FOR(i, 8) if (first + i * WARP_SIZE < size) x[i] = p[row * stride + first + i * WARP_SIZE];
+        FOR(i, 8) if (first + i * WARP_SIZE < size) visit(row, first + i * WARP_SIZE, x[i]);
+      }
+  };
+  over_elements([&](int row, int col, float x) { squares += x * x, trace += row == col ? x : 0; });
   trace = block_sum(trace), squares = block_sum(squares);
   float target = scales[blockIdx.x] * scales[blockIdx.x], speed = 0.125f;
   if (scales[blockIdx.x] < 0) {
@@ -109,8 +132,5 @@ extern "C" __global__ void form_corrections(float* products, int size, int strid
     target = vanishes ? 1.0 : squares / trace;
     speed = vanishes ? 0.0f : spread > 1.1 ? speed / 4 : spread > 1.02 ? speed / 2 : speed;
   }
-  for (int i = threadIdx.x; i < size * size; i += blockDim.x) {
-    float& x = p[i / size * stride + i % size];
-    x = -4 * speed / target * (i / size == i % size ? x - target : x);
-  }
+  over_elements([&](int row, int col, float x) { p[row * stride + col] = -4 * speed / target * (row == col ? x - target : x); });
 }

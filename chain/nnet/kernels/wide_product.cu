@@ -1,7 +1,7 @@
 // A product from few columns to many, with the sums over rows that batchnorm needs of it, on Hopper.
 //
 //   forward:   x = narrow * weights', and the sums of activation.cu's gather_statistics
-//   BACKWARD:  dy = beta * dy + narrow * weights, and those of its gather_derivs
+//   BACKWARD:  dy = beta * addend + narrow * weights, and those of its gather_derivs
 //
 // It computes the transpose. So each warpgroup keeps the weights of one box of the result's columns in registers, and a
 // thread's sums are those of just two columns. A block takes every gridDim.y-th box of rows. The weights of its groups
@@ -22,6 +22,7 @@ constexpr int SUMS = BACKWARD ? 2 : 3, SLOT_BOXES = BACKWARD ? 2 : 1;  // dy and
 struct Problem {
   float *coefficients, *partials;
   unsigned* arrivals;
+  const int* addend_rows;  // for each box of rows, and negative for zeros; if null, the same rows
   int rows, cols;
   float floor, beta;
 };
@@ -29,7 +30,7 @@ struct Problem {
 #define MAP const __grid_constant__ TensorMap
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    wide_product(MAP narrow, MAP weights, MAP result, MAP source, Problem p
+    wide_product(MAP narrow, MAP weights, MAP result, MAP addend, MAP source, Problem p
 #if !BACKWARD
                  , Statistics statistics
 #endif
@@ -53,8 +54,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (!BACKWARD || first_row(n) >= p.rows) return;
     Arrival& arrival = operands[group][n % SLOTS];
     expect_boxes(arrival, p.beta != 0 ? 2 : 1);
-    if (p.beta != 0) load_box(slots[n % SLOTS * SLOT_BOXES], result, first_row(n), col, arrival);
     load_box(slots[n % SLOTS * SLOT_BOXES + 1], source, first_row(n), col, arrival);
+    const int row = p.addend_rows ? __ldg(p.addend_rows + first_row(n) / BOX) : first_row(n);
+    if (p.beta != 0) load_box(slots[n % SLOTS * SLOT_BOXES], addend, row, col, arrival);
   };
   ring.start(load);
   if (BACKWARD && leads) FOR(n, SLOTS) set_up(operands[group][n]);

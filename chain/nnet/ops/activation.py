@@ -89,6 +89,7 @@ class Activation(Op):
             mask_frames=self.mask.frames if self.mask else np.zeros(1, int),
             norms=executor.matrix(op.norms.whole) if op.norms else None,
             product=op.product,
+            addend=op.addend if isinstance(op, ActivationBackward) else None,
         )
 
     def bind(self, executor: Executor) -> Launch:
@@ -109,6 +110,7 @@ class ActivationBackward(Op):
     forward: Activation
     norms: Buffer | None = None
     product: Product | None = None
+    addend: Piece | None = None  # what that product adds to, in place of its target
 
     def __post_init__(self) -> None:
         self.target.folded(self.forward.fold)

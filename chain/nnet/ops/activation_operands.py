@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chain.nnet.expression import Piece
 from chain.nnet.ops.basic import Product
 from cudamatrix.device import Array
 from cudamatrix.matrix import CuMatrix
@@ -43,6 +44,7 @@ class Operands(NamedTuple):
     mask_frames: np.ndarray
     norms: CuMatrix | None
     product: Product | None
+    addend: Piece | None
 
     @property
     def num_frames(self) -> int:

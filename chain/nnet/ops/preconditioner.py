@@ -29,6 +29,7 @@ _ENERGY = np.dtype([("pointers", "u8", 2), ("sizes", "i4", 4)])
 _PROJECTION = np.dtype([("pointers", "u8", 6), ("sizes", "i4", 6)])
 _ELEMENTS_PER_PART = 1 << 15
 _GRAM_TILE, _USUAL_RANK = 8, 80
+_PROJECTED_ROWS, _PROJECT_SHARED_BYTES = 128, 3 * (128 + 80) * 72 * 2  # as in project.cu
 
 
 class Kind(Enum):
@@ -76,6 +77,7 @@ class Samples(NamedTuple):
 @dataclass(eq=False)
 class MeasureEnergies(Op):
     samples: Sequence[Samples]
+    keeps_projections: bool = True  # those that it computes, which a refresh needs
 
     def bind(self, executor: Executor) -> Launch:
         in_one_pass, products, rest = [], [], []
@@ -88,7 +90,7 @@ class MeasureEnergies(Op):
                 products.append(Product(samples.projection[0], *samples.factors, transpose_b=True))
             rest.append(samples)
         measure = _measure_on_gpu if executor.device.is_gpu and rest else _measure_on_cpu
-        project = [_project(executor, in_one_pass)] if in_one_pass else []
+        project = [_project(executor, in_one_pass, self.keeps_projections)] if in_one_pass else []
         return in_turn(*project, Together(products).bind(executor), measure(executor, rest))
 
 
@@ -120,18 +122,23 @@ def _measure_on_gpu(executor: Executor, samples: list[Samples]) -> Launch:
     return partial(_kernel("measure_energies"), len(tables[0]), 256, *arguments)
 
 
-def _project(executor: Executor, samples: list[Samples]) -> Launch:
+def _project(executor: Executor, samples: list[Samples], keep: bool) -> Launch:
     records = []
     for side, _, projection, factors in samples:
-        x, w, h = matrices = [*map(executor.matrix, (*(factors or ()), *projection))]
+        x, w, h = [*map(executor.matrix, (*(factors or ()), *projection))]
         own = (array.data.ptr for array in (side.weights, side.energies, side.summary[ROWS:]))
         records.append(
-            ((*map(address, matrices), *own), (x.stride, w.stride, h.stride, *x.shape, h.num_cols))
+            (
+                (address(x), address(w), address(h if keep else None), *own),
+                (x.stride, w.stride, h.stride, *x.shape, h.num_cols),
+            )
         )
-    threads = 128  # and as many rows at a time
-    tables = _parts([ceil_div(h.rows, threads) for _, _, (h,), _ in samples]), np.array(records, _PROJECTION)
+    tiles = [ceil_div(h.rows, _PROJECTED_ROWS) for _, _, (h,), _ in samples]
+    share = max(1, sum(tiles) // (8 * executor.device.num_multiprocessors))
+    tables = _parts([ceil_div(count, share) for count in tiles]), np.array(records, _PROJECTION)
     arguments = (upload_records(executor.device, table) for table in tables)
-    return partial(load_kernel(KERNELS / "project.cu", "project"), len(tables[0]), threads, *arguments)
+    kernel = load_kernel(KERNELS / "project.cu", "project")
+    return partial(kernel, len(tables[0]), 256, *arguments, shared_bytes=_PROJECT_SHARED_BYTES)
 
 
 def _parts(wanted: list[int]) -> np.ndarray:
@@ -181,13 +188,13 @@ class Refresh(NamedTuple):
         diagonalize = load_kernel(_SOURCE, "diagonalize", **defines)
 
         def prepare(_keep_alive: Array = scratch) -> None:
-            _kernel("blend")((rank, count), 128, *args)
-            _kernel("form_gram")((tiles, tiles, count), (32, _GRAM_TILE), *args)
+            _kernel("blend")((tiles, count), 32 * _GRAM_TILE, *args)
+            _kernel("form_gram")((tiles, tiles, count), 128, *args)
 
         solve = partial(diagonalize, count, padded(most // 2 * lanes, 32), *args, shared_bytes=shared_bytes)
-        grid = ceil_div(dim, 256), tiles, count
+        grid = ceil_div(dim, 4 * 128), tiles, count
         return cls(
-            prepare, solve, partial(_kernel("rotate"), grid, 256, *args, shared_bytes=8 * _GRAM_TILE * rank)
+            prepare, solve, partial(_kernel("rotate"), grid, 128, *args, shared_bytes=8 * _GRAM_TILE * rank)
         )
 
 

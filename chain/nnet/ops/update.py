@@ -11,19 +11,23 @@ from functools import partial
 
 import numpy as np
 
+from chain.nnet.buffers import padded
 from chain.nnet.controls import Controls, Rule
 from chain.nnet.executor import KERNELS, Executor, Launch, Op, in_turn, upload_records
+from chain.nnet.ops.basic import BLOCK, block_record
 from chain.nnet.ops.preconditioner import GAMMA, Side
-from chain.nnet.parameters import Parameters
+from chain.nnet.parameters import Layer, Parameters
 from chain.nnet.statistics import Statistics
 from cudamatrix.device import Array, Device
 from cudamatrix.kernel import ceil_div, load_kernel
+from cudamatrix.matrix import CuMatrix
 
 SOURCE = KERNELS / "update.cu"
 STEPS, SKIPPED, GLOBAL_LIMITS, LAYER_LIMITS = range(4)  # entries of `Update.counts`; the last is one a layer
 
 _CHUNK = np.dtype([("offset", "i8"), ("size", "i4"), ("layer", "i4")])
 _LAYER = np.dtype([("gammas", "u8", 2), ("chunks", "i4", 2), ("l2_regularize", "f4"), ("max_change", "f4")])
+_PACKING = np.dtype([("operand", BLOCK), ("offset", "i8"), ("sizes", "i4", 4)])
 _CHUNK_SIZE, _THREADS = 8192, 256
 
 
@@ -66,10 +70,11 @@ class Update(Op):
         size = statistics.running.size
         commit = statistics.running, statistics.batch, self.decay, size, rule, factors[count:]
         arrays = parameters.weights, parameters.gradient, self.steps
+        mixes, is_stored = device.empty((count, 2)), self.steps is not parameters.gradient
         return in_turn(
-            partial(load_kernel(SOURCE, "form_steps"), len(chunks), _THREADS, *form, *arrays, squares),
+            partial(load_kernel(SOURCE, "form_steps"), len(chunks), _THREADS, *form, *arrays, squares, mixes),
             partial(load_kernel(SOURCE, "limit_steps"), 1, 1024, *limit),
-            apply_steps(device, parameters, factors, self.steps),
+            apply_steps(device, parameters, factors, self.steps, None if is_stored else mixes),
             partial(load_kernel(SOURCE, "commit_statistics"), ceil_div(size, _THREADS), _THREADS, *commit),
         )
 
@@ -112,20 +117,35 @@ class Update(Op):
         return squares
 
 
-def apply_steps(device: Device, parameters: Parameters, factors: Array, steps: Array) -> Launch:
-    """weights += factor * steps for each trainable layer. One more factor follows; 0 there cancels all."""
+def apply_steps(
+    device: Device, parameters: Parameters, factors: Array, steps: Array, mixes: Array | None = None
+) -> Launch:
+    """weights += factor * steps for each trainable layer. One more factor follows; 0 there cancels all.
+
+    On a GPU it also packs the weights that it changes.
+    mixes: on a GPU, for each layer, the step as so much of `steps` and so much of the weights.
+    """
     if not device.is_gpu:
         return partial(_apply_steps, parameters, factors, steps)
     chunks = _chunks(parameters)
     args = (
         upload_records(device, chunks),
+        upload_records(device, np.array([*map(_packing, parameters.trainable.values())], _PACKING)),
         factors,
         len(factors) - 1,
         parameters.weights,
         parameters.gradient,
         steps,
+        mixes,
     )
     return partial(load_kernel(SOURCE, "apply_steps"), len(chunks), _THREADS, *args)
+
+
+def _packing(layer: Layer) -> tuple[object, ...]:
+    """`Layer.weight_copies` as the kernel wants it."""
+    shape = layer.shape
+    cols = (layer.component.input_dim, shape.cols) if layer.multiplies_first else (shape.stride, shape.stride)
+    return block_record(CuMatrix(layer.operand)), layer.offset, (shape.stride, *cols, padded(shape.rows))
 
 
 def _apply_steps(parameters: Parameters, factors: np.ndarray, steps: np.ndarray) -> None:

@@ -110,14 +110,15 @@ struct WarpStream {
       for (int d = 0; d < DEPTH; ++d) following[d] = next[d * WARP_SIZE];
     }
     __syncwarp();  // keeps the compiler from delaying those loads
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
+    float x[DEPTH][SEQUENCES], y[DEPTH][SEQUENCES];
+    FOR(d, DEPTH) {
+      load(indexed<RowPair::BYTES>(vector, __byte_perm(batch[d].x, batch[d].y, 0x40)), x[d]);
+      load(indexed<RowPair::BYTES>(vector, __byte_perm(batch[d].z, batch[d].w, 0x40)), y[d]);
+    }
+    FOR(d, DEPTH) {
       const uint4& w = batch[d];
-      float x[SEQUENCES], y[SEQUENCES];
-      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.x, w.y, 0x40)), x);
-      load(indexed<RowPair::BYTES>(vector, __byte_perm(w.z, w.w, 0x40)), y);
-      sums.add(w.x, w.y, stream.unit, x);
-      sums.add(w.z, w.w, stream.unit, y);
+      sums.add(w.x, w.y, stream.unit, x[d]);
+      sums.add(w.z, w.w, stream.unit, y[d]);
       if (__any_sync(FULL_MASK, w.z - (1 << 24) < 7 << 24)) sums.finish(w.z, w.w, product);
     }
   }

@@ -16,8 +16,12 @@
 #ifndef PDFS
 #define PDFS 1152  // likewise
 #endif
+#ifndef FOLLOWERS
+#define FOLLOWERS 0b0110  // bit k: each thread's kth state has the link of the one before
+#endif
 
 constexpr int WARPS = THREADS / WARP_SIZE, BUFFER_SIZE = SEQUENCES * (STATES > 2 * PDFS ? STATES : 2 * PDFS);
+constexpr int TWISTS = 8;  // as in banks.py
 constexpr int OWN_STATES = (STATES + THREADS - 1) / THREADS, OWN_PDFS = (PDFS + THREADS - 1) / THREADS;
 
 // A thread's kth item is at `offset` in an array that starts at its first. Only the last can lie past the end.
@@ -61,10 +65,9 @@ struct Frame {
   const float* output;
   float *values, *scale;  // of slot t, and of slot t + 1
   DERIV* deriv;
-  float* posteriors;
   Occupancy numerator;
   RowDerivative derivative;
-  float other_total, posterior_scale;
+  float other_total;
   float* saved;  // where the first launch saves the values that the step starts from
   bool active;  // a sequence that has finished keeps running on its frame 0, and writes nothing
 };
@@ -72,21 +75,44 @@ struct Frame {
 // A table holds emissions [sequence, pdf], and then counts in the same form.
 __device__ __forceinline__ int* counts(float* emission) { return reinterpret_cast<int*>(emission + SEQUENCES * PDFS); }
 
-// One state's part of a table.
-struct Emissions {
-  float *entry_address, *loop_address;
-  float entry[SEQUENCES], loop[SEQUENCES];  // p[entry], and p[loop] * loop_weight
+__device__ constexpr bool follows(int k) { return (FOLLOWERS) * 1ull >> k & 1; }
 
-  __device__ Emissions(float* table, uint2 link)
-      : entry_address(indexed<4>(table, link.x)), loop_address(indexed<4, true>(table, link.x)) {
-    FOR_SEQUENCES(j) entry[j] = entry_address[j * PDFS], loop[j] = loop_address[j * PDFS] * __uint_as_float(link.y);
+// The part of a table that belongs to a run of states with one link.
+struct Emissions {
+  unsigned pdfs;
+  float entry[SEQUENCES], loop[SEQUENCES];              // p[entry], and p[loop] * loop_weight
+  float entered[SEQUENCES] = {}, looped[SEQUENCES] = {};  // the run's occupancies
+
+  Emissions() = default;
+  __device__ Emissions(float* table, uint2 link) : pdfs(link.x) {
+    FOR_SEQUENCES(j) {
+      entry[j] = indexed<4>(table, pdfs)[j * PDFS];
+      loop[j] = indexed<4, true>(table, pdfs)[j * PDFS] * __uint_as_float(link.y);
+    }
   }
-  // Adds the occupancies, times ONE, of the state's two pdfs.
-  __device__ void count(int j, float entered, float looped) const {
-    atomicAdd(counts(entry_address) + j * PDFS, __float2int_rn(entered));
-    atomicAdd(counts(loop_address) + j * PDFS, __float2int_rn(looped));
+  __device__ void count(float* table, int j, float by_entry, float by_loop) const {
+    atomicAdd(counts(indexed<4>(table, pdfs)) + j * PDFS, __float2int_rn(by_entry));
+    atomicAdd(counts(indexed<4, true>(table, pdfs)) + j * PDFS, __float2int_rn(by_loop));
   }
 };
+
+// What a thread needs from memory for one of its states. It fetches a BATCH of them while it works on the one before.
+struct Fetched {
+  uint2 link;
+  float initial, saved[2][SEQUENCES];
+};
+
+constexpr int BATCH = THREADS > 512 ? 2 : 4;
+
+template <typename Fetch>
+__device__ __forceinline__ void fetch_batch(int first, Fetch fetch) {
+  FOR(i, BATCH) {
+    const int k = first + i;
+    if (k + 1 < OWN_STATES || (k < OWN_STATES && threadIdx.x + k * THREADS < STATES)) fetch(k, k * THREADS);
+  }
+}
+
+using PdfValues = float[SEQUENCES][OWN_PDFS];
 
 // One direction of the first half of the work, which saves its values, or of the SECOND, which finds occupancies.
 template <bool FORWARD, bool SECOND>
@@ -111,13 +137,13 @@ struct Sweep {
   __device__ static int first_time(int length) { return SECOND ? length / 2 : FORWARD ? 0 : length; }
   __device__ long long slot(int j, int index) const { return sequence(j) * (batch.num_frames + 3LL) + index; }
   __device__ const Frame* frames(int step) const { return ring[step & 3]; }
-  __device__ float* own_other(int state) const { return other + (threadIdx.x + state) * SEQUENCES; }
+  __device__ float* own_other(int k) const { return other + ((threadIdx.x ^ k % TWISTS) + k * THREADS) * SEQUENCES; }
   __device__ void swap_buffers() {
     float* old = table;
     table = other, other = old;
   }
 
-  // The last warp does this, since it has the fewest states.
+  // The last warp does this, and has fewer arcs for it.
   __device__ __forceinline__ void describe(int step) {
     const int j = THREADS - 1 - threadIdx.x;
     if (j >= SEQUENCES) return;
@@ -135,9 +161,8 @@ struct Sweep {
       return;
     }
     frame.deriv = target.deriv + row * target.deriv_stride;
-    frame.posteriors = active && target.posteriors ? target.posteriors + row * target.posteriors_stride : nullptr;
     frame.derivative = RowDerivative(target, batch, t, n);
-    frame.other_total = 1 / history.scales[slot(j, t + 1)], frame.posterior_scale = target.scales[n] / ONE;
+    frame.other_total = 1 / history.scales[slot(j, t + 1)];
     Occupancy used = active && target.numerators ? sequence_occupancy(target.numerators, target.occupancy, n) : Occupancy{};
     used.values += t * used.num_pdfs;
     frame.numerator = used;
@@ -147,22 +172,24 @@ struct Sweep {
   __device__ __forceinline__ void clear_unused_rows() const {
     for (int j = 0; j < SEQUENCES && exists(j); ++j) {
       for (int t = length(j) + FORWARD; t < batch.num_frames; t += 2) {
-        const long long row = batch.row(t, sequence(j));
-        FOR_PDFS(k, pdf) {
-          own(target.deriv + row * target.deriv_stride)[pdf] = from_float<DERIV>(0);
-          if (target.posteriors) own(target.posteriors + row * target.posteriors_stride)[pdf] = 0;
-        }
+        DERIV* deriv = own(target.deriv + batch.row(t, sequence(j)) * target.deriv_stride);
+        FOR_PDFS(k, pdf) deriv[pdf] = from_float<DERIV>(0);
       }
+    }
+  }
+
+  // The frame's outputs, or else the derivative so far.
+  __device__ __forceinline__ void read_rows(const Frame* frame, bool of_deriv, PdfValues& y) const {
+    FOR_SEQUENCES(j) {
+      const float* row = own(of_deriv ? reinterpret_cast<const float*>(frame[j].deriv) : frame[j].output);
+      FOR_PDFS(k, pdf) y[j][k] = row[pdf];
     }
   }
 
   // Waits for the product to finish with `table`, then fills it for a frame.
   __device__ __forceinline__ void fill_table(const Frame* frame) {
-    float y[SEQUENCES][OWN_PDFS];
-    FOR_SEQUENCES(j) {
-      const float* output = own(frame[j].output);
-      FOR_PDFS(k, pdf) y[j][k] = output[pdf];
-    }
+    PdfValues y;
+    read_rows(frame, false, y);
     __syncthreads();
     FOR_SEQUENCES(j) {
       float *emissions = table + j * PDFS + threadIdx.x, square = 0;
@@ -171,31 +198,26 @@ struct Sweep {
         if (SECOND) counts(emissions)[pdf] = 0;
       }
       if (!SECOND && frame[j].active) squares[j] += square;
-      if (SECOND && frame[j].posteriors) {
-        float* posteriors = own(frame[j].posteriors);
-        FOR_PDFS(k, pdf) __stcs(posteriors + pdf, 0.0f);
-      }
     }
   }
 
-  // The last threads do this, since they have the fewest states.
-  __device__ __forceinline__ void subtract_numerators(const Frame* frames) const {
-    const int thread = THREADS - 1 - threadIdx.x, j = thread % SEQUENCES;
-    const Frame& frame = frames[j];
+  // A thread's `turn`th pdf of a numerator, and its count, which is zero past the end.
+  __device__ __forceinline__ int2 numerator_entry(const Frame* frames, int turn) const {
+    const Occupancy& used = frames[threadIdx.x % SEQUENCES].numerator;
+    const int place = (turn * THREADS + threadIdx.x) / SEQUENCES;
+    return SECOND && place < used.num_pdfs ? make_int2(__ldg(used.pdfs + place), __ldg(used.values + place)) : int2{};
+  }
+
+  __device__ __forceinline__ void subtract_numerators(const Frame* frames, int2 entry) const {
+    const int j = threadIdx.x % SEQUENCES;
 #pragma unroll 1
-    for (int place = thread / SEQUENCES; place < frame.numerator.num_pdfs; place += THREADS / SEQUENCES) {
-      const int pdf = __ldg(frame.numerator.pdfs + place), count = __ldg(frame.numerator.values + place);
-      atomicAdd(counts(table) + j * PDFS + pdf, -count);
-      if (count && frame.posteriors) frame.posteriors[pdf] = frame.posterior_scale * count;
+    for (int turn = 1; SECOND; entry = numerator_entry(frames, turn++)) {
+      if (entry.y) atomicAdd(counts(table) + j * PDFS + entry.x, -entry.y);
+      if (turn * (THREADS / SEQUENCES) >= frames[j].numerator.num_pdfs) break;
     }
   }
 
-  __device__ __forceinline__ void write_derivative(const Frame* frame) const {
-    float read[SEQUENCES][OWN_PDFS];
-    FOR_SEQUENCES(j) {
-      const float* source = own(target.accumulate ? reinterpret_cast<const float*>(frame[j].deriv) : frame[j].output);
-      FOR_PDFS(k, pdf) read[j][k] = source[pdf];
-    }
+  __device__ __forceinline__ void write_derivative(const Frame* frame, const PdfValues& read) const {
     FOR_SEQUENCES(j) {
       if (!frame[j].active) continue;
       const RowDerivative derivative = frame[j].derivative;
@@ -233,92 +255,118 @@ struct Sweep {
   }
 
   __device__ __forceinline__ void forward(const WarpStream& matrix, int steps) {
-    const float* initial = own(graph.initial);
-    FOR_STATES(k, state) store(own_other(state), value[k]);
+    FOR_STATES(k, state) store(own_other(k), value[k]);
     for (int step = 0; step < steps; ++step) {
       const Frame* frame = frames(step);
       swap_buffers();
       matrix.multiply(table, other);
       describe(step + 2);
       fill_table(frame);
-      __syncthreads();
 
-      float sums[SEQUENCES], factor[SEQUENCES], *saved[SEQUENCES];
+      float sums[SEQUENCES] = {}, factor[SEQUENCES], *saved[SEQUENCES];
       FOR_SEQUENCES(j) {
-        sums[j] = 0, saved[j] = own(SECOND ? frame[j].values + 2 * STATES : frame[j].saved);
+        saved[j] = own(SECOND ? frame[j].values + 2 * STATES : frame[j].saved);
         if (SECOND) overlap[j] *= frame[j].other_total, factor[j] = __fdividef(ONE, overlap[j]);
       }
-      if (SECOND) subtract_numerators(frame);
+      Fetched fetched[OWN_STATES];
+      auto fetch = [&](int k, int state) {
+        if (!follows(k)) fetched[k].link = __ldg(own(graph.links) + state);
+        FOR_SEQUENCES(j) if (SECOND) fetched[k].saved[0][j] = __ldcs(saved[j] + state);
+      };
+      fetch_batch(0, fetch);
+      const int2 entry = numerator_entry(frame, 0);
+      __syncthreads();
+      subtract_numerators(frame, entry);
+      Emissions p;
       FOR_STATES(k, state) {
-        const Emissions p(table, __ldg(own(graph.links) + state));
+        if (!follows(k)) p = Emissions(table, fetched[k].link);
+        if (k % BATCH == 0) fetch_batch(k + BATCH, fetch);
         float product[SEQUENCES];
-        load(own_other(state), product);
+        load(own_other(k), product);
         save(saved, k);
         FOR_SEQUENCES(j) {
-          const float entered = p.entry[j] * product[j], looped = p.loop[j] * value[k][j];
-          value[k][j] = entered + looped, sums[j] += value[k][j];
-          if (SECOND) {
-            const float b = __ldcs(saved[j] + state) * factor[j];
-            p.count(j, entered * b, looped * b);
-          }
+          if (SECOND) p.entered[j] += p.entry[j] * product[j] * fetched[k].saved[0][j];
+          if (SECOND) p.looped[j] += p.loop[j] * value[k][j] * fetched[k].saved[0][j];
+          sums[j] += value[k][j] = p.entry[j] * product[j] + p.loop[j] * value[k][j];
+          if (SECOND && !follows(k + 1)) p.count(table, j, p.entered[j] * factor[j], p.looped[j] * factor[j]);
         }
       }
+      PdfValues read;
+      FOR_STATES(k, state) fetched[k].initial = __ldg(own(graph.initial) + state);
+      if (SECOND) read_rows(frame, target.accumulate, read);
       invert_totals(sums, frame);
       FOR_STATES(k, state) {
-        const float leaked = graph.leak * __ldg(initial + state);
-        FOR_SEQUENCES(j) value[k][j] = value[k][j] * sums[j] + leaked;
-        store(own_other(state), value[k]);
+        FOR_SEQUENCES(j) value[k][j] = value[k][j] * sums[j] + graph.leak * fetched[k].initial;
+        store(own_other(k), value[k]);
       }
-      if (SECOND) write_derivative(frame);
+      if (SECOND) write_derivative(frame, read);
     }
   }
 
   __device__ __forceinline__ void backward(const WarpStream& matrix, int steps) {
-    const float* initial = own(graph.initial);
+    Fetched fetched[OWN_STATES];
+    float* saved[SEQUENCES];
+    int2 entry;
+    auto fetch = [&](int k, int state) {
+      if (!follows(k)) fetched[k].link = __ldg(own(graph.links) + state);
+      if (SECOND) fetched[k].initial = __ldg(own(graph.initial) + state);
+      FOR_SEQUENCES(j) if (SECOND) {
+        fetched[k].saved[0][j] = __ldg(saved[j] + state);
+        fetched[k].saved[1][j] = __ldcs(saved[j] + STATES + state);
+      }
+    };
+    auto begin = [&](const Frame* frame) {
+      FOR_SEQUENCES(j) saved[j] = own(SECOND ? frame[j].values : frame[j].saved);
+      fetch_batch(0, fetch);
+      entry = numerator_entry(frame, 0);
+    };
     fill_table(frames(0));
+    begin(frames(0));
     __syncthreads();
     for (int step = 0; step < steps; ++step) {
       const Frame* frame = frames(step);
-      float sums[SEQUENCES], factor[SEQUENCES], loop_factor[SEQUENCES], *saved[SEQUENCES];
-      FOR_SEQUENCES(j) {
-        saved[j] = own(SECOND ? frame[j].values : frame[j].saved);
-        if (SECOND) {
-          factor[j] = __fdividef(ONE, overlap[j]);
-          overlap[j] *= frame[j].other_total, loop_factor[j] = __fdividef(ONE, overlap[j]);
-        }
+      float factor[SEQUENCES], loop_factor[SEQUENCES];
+      FOR_SEQUENCES(j) if (SECOND) {
+        factor[j] = __fdividef(ONE, overlap[j]);
+        overlap[j] *= frame[j].other_total, loop_factor[j] = __fdividef(ONE, overlap[j]);
       }
-      if (SECOND) subtract_numerators(frame);
+      subtract_numerators(frame, entry);
+      Emissions p;
       FOR_STATES(k, state) {
-        const Emissions p(table, __ldg(own(graph.links) + state));
+        if (!follows(k)) p = Emissions(table, fetched[k].link);
+        if (k % BATCH == 0) fetch_batch(k + BATCH, fetch);
         float entered[SEQUENCES];
         save(saved, k);
         FOR_SEQUENCES(j) {
           const float b = value[k][j];
           entered[j] = p.entry[j] * b, value[k][j] = p.loop[j] * b;
-          if (SECOND) {
-            const float looped = __ldg(saved[j] + state) * value[k][j] * loop_factor[j];
-            const float alpha = __ldcs(saved[j] + STATES + state) - graph.leak * __ldg(initial + state);
-            p.count(j, alpha * b * factor[j] - looped, looped);
-          }
+          if (SECOND) p.looped[j] += fetched[k].saved[0][j] * value[k][j];
+          if (SECOND) p.entered[j] += (fetched[k].saved[1][j] - graph.leak * fetched[k].initial) * b;  // or looped
+          const float looped = p.looped[j] * loop_factor[j];
+          if (SECOND && !follows(k + 1)) p.count(table, j, p.entered[j] * factor[j] - looped, looped);
         }
-        store(own_other(state), entered);
+        store(own_other(k), entered);
       }
       if (SECOND) {
+        PdfValues read;
+        read_rows(frame, target.accumulate, read);
         __syncthreads();
-        write_derivative(frame);
+        write_derivative(frame, read);
         if (step + 1 == steps) break;
       }
 
       swap_buffers();
       matrix.multiply(table, other);
       describe(step + 2);
+      float initial[OWN_STATES], sums[SEQUENCES] = {};
+      FOR_STATES(k, state) initial[k] = __ldg(own(graph.initial) + state);
       fill_table(frames(step + 1));
-      FOR_SEQUENCES(j) sums[j] = 0;
       FOR_STATES(k, state) {
         float product[SEQUENCES];
-        load(own_other(state), product);
-        FOR_SEQUENCES(j) value[k][j] += product[j], sums[j] += __ldg(initial + state) * value[k][j];
+        load(own_other(k), product);
+        FOR_SEQUENCES(j) value[k][j] += product[j], sums[j] += initial[k] * value[k][j];
       }
+      begin(frames(step + 1));
       invert_totals(sums, frame);
       FOR_STATES(k, state) FOR_SEQUENCES(j) value[k][j] = fminf(value[k][j] * sums[j], MAX_BETA) + graph.leak;
     }

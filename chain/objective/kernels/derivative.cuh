@@ -12,12 +12,11 @@ constexpr float MAX_BETA = 1.15292150e18f;  // 2^60; binds only for states with 
 // See derivative.py.
 struct Derivative {
   DERIV* deriv;
-  float* posteriors;
   const float* scales;
   const float* row_weights;
   const int* numerators;
   const int* occupancy;
-  int deriv_stride, posteriors_stride;
+  int deriv_stride;
   float l2, penalty;
   int accumulate;
 };

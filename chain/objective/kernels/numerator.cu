@@ -38,6 +38,7 @@ struct Span {
 };
 
 // A block owns a sequence. Half of its threads run forward while the other half run backward.
+// `occupancy` starts as zero.
 extern "C" __global__ void __launch_bounds__(1024)
     numerator_forward_backward(Minibatch batch, const int* __restrict__ data,
                                float* scores, double* alphas, double* betas, int* occupancy, double* log_probs) {
@@ -58,10 +59,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   }
 
 #pragma unroll 4
-  for (int i = threadIdx.x; i < length * places; i += threads) {
-    scores[i] = __ldg(batch.frame(i / places, sequence) + pdfs[i % places]);
-    occupancy[i] = 0;
-  }
+  for (int i = threadIdx.x; i < length * places; i += threads) scores[i] = __ldg(batch.frame(i / places, sequence) + pdfs[i % places]);
 #ifdef __CUDA_ARCH__
   for (const int* word = lowest + 8 * threadIdx.x; word < outgoing + header.num_states + 3 * header.num_arcs; word += 8 * threads)
     asm volatile("prefetch.global.L1 [%0];" ::"l"(word));
