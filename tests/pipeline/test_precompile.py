@@ -46,7 +46,8 @@ def run_a_recipe(folder):
     exp = train_tiny(corpus, folder / "exp", epochs=1, noisy_copies=1)
     model, opts = Experiment.open(exp), DecodeOptions(tune=True, model=ModelOptions(use_gpu="no"))
     den_graph = DenominatorGraph.read(exp / "den.fst", model.tree.num_pdfs)
-    _, (pairs, _) = den_shared._arrange(den_graph.factored, den_shared.Shape(1, 128, 2, 256, 128))
+    states = den_graph.factored.num_states + -den_graph.factored.num_states % den_shared.PADDING
+    _, (pairs, _), _ = den_shared._arrange(den_graph.factored, den_shared.Shape(1, 128, 2, states, 128))
     den_shared.arc_stream(pairs, 4, 32)
     for lookahead in (False, True):
         graph, settings = exp / f"graph_{lookahead}", GraphOptions(lookahead=lookahead)
