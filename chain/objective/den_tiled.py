@@ -14,7 +14,6 @@ once it is multiplied by b / y[t + 1], where
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,14 +80,6 @@ class TiledDenominator:
         whole = (self._arrays[name] for name in ("emissions", "totals", "squares", "counts"))
         self._common = self._graph, struct(*whole)
 
-    @cached_property
-    def _frames(self) -> np.ndarray:
-        """Each frame's `Frame`: the addresses of its planes. A stack that is too short goes round."""
-        stacks = np.array([(x.data.ptr, len(x), x.nbytes // len(x)) for x in self._arrays.values()], np.int64)
-        starts, counts, steps = stacks[:-1].repeat(2, axis=0)[:-1].T
-        planes = (np.arange(self._batch.num_frames)[:, None] + np.arange(len(starts)) % 2) % counts
-        return (starts + planes * steps).view((np.void, starts.nbytes))
-
     def load_kernels(self, deriv: np.dtype) -> None:
         _kernel("den_betas")
         _kernel("den_derivative", c_type(deriv))
@@ -97,24 +88,35 @@ class TiledDenominator:
         batch, (parts, tiles) = self._batch.struct(output, lengths), self._grid
         _kernel("den_emissions")(*self._transposition, *self._common, batch)
         self._device.fill_zero(self._arrays["betas"][-1])
-        self._run_frames("den_betas", self._layout.backward, range(len(self._frames))[::-1], batch)
-        _kernel("den_first_totals")((1, tiles), THREADS, self._graph, self._frames[0], parts)
+        launches = self._launches(self._layout.backward, batch)
+        self._run("den_betas", launches[::-1])
+        _kernel("den_first_totals")((1, tiles), THREADS, launches[0], parts)
         _kernel("den_log_probs")(len(lengths), THREADS, *self._common, batch, self._log_probs, self._squares)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         batch = self._batch.struct(output, lengths)
         for name in ("alphas", "counts"):
             self._device.fill_zero(self._arrays[name][0])
-        self._run_frames("den_alphas", self._layout.forward, range(len(self._frames)), batch)
+        self._run("den_alphas", self._launches(self._layout.forward, batch))
         if target.numerator is not None:
             _kernel("den_subtract_numerators")(output.num_rows, 64, *self._common, batch, target.struct())
         kernel = _kernel("den_derivative", c_type(target.deriv.dtype))
         kernel(*self._transposition, *self._common, batch, self._log_probs, target.struct())
 
-    def _run_frames(self, name: str, records: list[Array], frames: range, batch: Struct) -> None:
-        kernel, matrix = _kernel(name), struct(*records)
-        for t in frames:
-            kernel(self._grid, THREADS, matrix, self._graph, self._frames[t], batch, t)
+    def _launches(self, records: list[Array], batch: Struct) -> np.ndarray:
+        """Each frame's `Launch`, with the addresses of its planes. A stack that is too short goes round."""
+        stacks = np.array([(x.data.ptr, len(x), x.nbytes // len(x)) for x in self._arrays.values()], np.int64)
+        starts, counts, steps = stacks[:-1].repeat(2, axis=0)[:-1].T
+        times = np.arange(self._batch.num_frames)[:, None]
+        planes = starts + (times + np.arange(len(starts)) % 2) % counts * steps
+        common = struct(*records, self._graph, batch).view(np.int64)
+        words = np.hstack([planes, times, np.tile(common, (len(times), 1))])
+        return words.view((np.void, words[0].nbytes))
+
+    def _run(self, name: str, launches: np.ndarray) -> None:
+        kernel = _kernel(name)
+        for launch in launches:
+            kernel(self._grid, THREADS, launch)
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:

@@ -53,6 +53,15 @@ struct Frame {
   float* emissions;
 };
 
+// One argument costs the host less than many, and it must keep up with the launches.
+struct Launch {
+  Frame frame;
+  int t;
+  Records matrix;
+  Graph graph;
+  Minibatch batch;
+};
+
 // A thread's place in any row. Threads past the last sequence repeat its work.
 struct Place {
   int width, sequence;
@@ -146,8 +155,10 @@ struct Walk {
   }
 };
 
+constexpr int BATCH = ROWS / 2;
+
 // Calls `read(i, r)` for each row r of a BATCH, so that their loads are in flight together, and then `use(i, r)`.
-template <int BATCH, typename Read, typename Use>
+template <typename Read, typename Use>
 __device__ __forceinline__ void in_batches(Read read, Use use) {
   FOR(batch, ROWS / BATCH) {
     FOR(i, BATCH) read(i, BATCH * batch + i);
@@ -172,14 +183,16 @@ __device__ __forceinline__ void read_lengths(const Minibatch& batch, const Place
 }
 
 // Rows are states. A column is a copy: its heads are its state and its entry pdf. The betas after the last frame are zero.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_betas(Records matrix, Graph graph, Frame frame, Minibatch batch, int t) {
-  constexpr int BATCH = ROWS;
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_betas(Launch launch) {
+  const Graph& graph = launch.graph;
+  const Frame& frame = launch.frame;
+  const int t = launch.t;
   const Place at(graph);
-  Walk walk(matrix);
+  Walk walk(launch.matrix);
   Lanes totals = {}, sums = {};
   int lengths[LANES];
-  read_lengths(batch, at, lengths);
-  if (t + 1 < batch.num_frames) add_up(frame.partial[1], at, gridDim.x, totals);
+  read_lengths(launch.batch, at, lengths);
+  if (t + 1 < launch.batch.num_frames) add_up(frame.partial[1], at, gridDim.x, totals);
   if (blockIdx.x == 0 && threadIdx.x < WARP_SIZE) store(frame.totals[1] + at(0), totals);
   const Rescaling b(totals, lengths, t, graph.leak);
   auto gather = [&](const Record& record, Lanes (&x)[ROWS]) {
@@ -189,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_betas(Record
   };
   walk.multiply(gather, [&](const Record& record, Lanes (&product)[ROWS]) {
     Lanes beta[BATCH], loop[BATCH];
-    in_batches<BATCH>(
+    in_batches(
         [&](int i, int r) {
           read<ONCE_HERE>(frame.betas[1] + at(~record.heads[r].x), beta[i]);
           read<OFTEN>(frame.emissions + at(record.rows[r].loop_pdf), loop[i]);
@@ -204,22 +217,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_betas(Record
 }
 
 // The totals of time 0, which no launch of den_betas follows.
-extern "C" __global__ void __launch_bounds__(THREADS) den_first_totals(Graph graph, Frame frame, int num_parts) {
-  const Place at(graph);
+extern "C" __global__ void __launch_bounds__(THREADS) den_first_totals(Launch launch, int num_parts) {
+  const Place at(launch.graph);
   Lanes totals;
-  add_up(frame.partial[0], at, num_parts, totals);
-  if (threadIdx.x < WARP_SIZE) store(frame.totals[0] + at(0), totals);
+  add_up(launch.frame.partial[0], at, num_parts, totals);
+  if (threadIdx.x < WARP_SIZE) store(launch.frame.totals[0] + at(0), totals);
 }
 
 // Rows and columns are copies. A row's second head is its state. The alphas before the first frame are zero, and its
 // leak gives the whole of `initial`. It clears the counts of the next frame, which so stay in the cache.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_alphas(Records matrix, Graph graph, Frame frame, Minibatch batch, int t) {
-  constexpr int BATCH = ROWS / 2;
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_alphas(Launch launch) {
+  const Graph& graph = launch.graph;
+  const Frame& frame = launch.frame;
+  const int t = launch.t;
   const Place at(graph);
-  Walk walk(matrix);
+  Walk walk(launch.matrix);
   Lanes totals[2], overlap = {1 + graph.leak, 1 + graph.leak}, scale = {1, 1}, factor, sums = {};
   int lengths[LANES];
-  read_lengths(batch, at, lengths);
+  read_lengths(launch.batch, at, lengths);
   FOR(i, 2) load(frame.totals[i] + at(0), totals[i]);
   if (t > 0) load(frame.overlaps[0] + at(0), overlap), add_up(frame.partial[0], at, gridDim.x, scale);
   FOR(j, LANES) {
@@ -229,7 +244,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_alphas(Recor
   if (blockIdx.x == 0 && threadIdx.x < WARP_SIZE) store(frame.overlaps[1] + at(0), overlap);
   const Rescaling b(totals[1], lengths, t, graph.leak);
   const float leak = graph.leak + (t == 0);
-  for (int pdf = blockIdx.x * WARPS + threadIdx.x / WARP_SIZE; pdf < graph.num_pdfs && t + 1 < batch.num_frames; pdf += gridDim.x * WARPS)
+  for (int pdf = blockIdx.x * WARPS + threadIdx.x / WARP_SIZE; pdf < graph.num_pdfs && t + 1 < launch.batch.num_frames; pdf += gridDim.x * WARPS)
     *reinterpret_cast<int2*>(frame.counts[1] + at(pdf)) = {};
 
   // One atomic addition takes both of a thread's occupancies.
@@ -240,7 +255,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) den_alphas(Recor
   auto gather = [&](const Record& record, Lanes (&x)[ROWS]) { FOR(i, ROWS) read<OFTEN>(frame.alphas[0] + at(record.heads[i].x), x[i]); };
   walk.multiply(gather, [&](const Record& record, Lanes (&product)[ROWS]) {
     Lanes alpha[BATCH], beta[BATCH], entry[BATCH], loop[BATCH], entered = {};
-    in_batches<BATCH>(
+    in_batches(
         [&](int i, int r) {
           read<LAST>(frame.betas[1] + at(record.heads[r].y), beta[i]);
           read<ONCE_HERE>(frame.alphas[0] + at(~record.heads[r].x), alpha[i]);
