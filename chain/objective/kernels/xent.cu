@@ -3,6 +3,8 @@
 
 #ifndef DERIV
 #define DERIV float
+#endif
+#ifndef WIDTH
 #define WIDTH 4
 #endif
 constexpr int THREADS = 256;
