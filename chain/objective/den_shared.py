@@ -147,10 +147,8 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
     states, groups = zip(
         *(accesses(matrix, shape.threads // WARP, banks) for matrix in matrices), strict=True
     )
-    leaders, twist = (
-        np.arange(size) - shape.threads * places.repeat(shape.threads)[:size],
-        twists(size, shape.threads),
-    )
+    leaders = np.arange(size) - shape.threads * places.repeat(shape.threads)[:size]
+    twist = twists(size, shape.threads)
     numbers = lanes_by_accesses(
         np.concatenate(states), np.concatenate([2 * groups[0], 2 * groups[1] + 1]), leaders, twist, banks
     )
@@ -158,11 +156,8 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
     renumbered = [
         matrix._replace(rows=stored[matrix.rows], columns=stored[matrix.columns]) for matrix in matrices
     ]
-    return (
-        graph.reordered(np.argsort(numbers)),
-        renumbered,
-        sum(1 << k for k in np.flatnonzero(places).tolist()),
-    )
+    followers = sum(1 << k for k in np.flatnonzero(places).tolist())
+    return graph.reordered(np.argsort(numbers)), renumbered, followers
 
 
 def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:

@@ -105,9 +105,8 @@ class NumeratorBatch:
         needed = max(pairs, 4 * words, _MIN_CELLS)
         _check_size(needed, supervision)
         cells = 1 << (needed - 1).bit_length()
-        is_narrow = bool(
-            data[HEADER_WORDS * count - 2] < _FEW_STATES * frames * (count - 1)
-        )  # but for the last
+        cells_before_last = int(data[HEADER_WORDS * count - 2])
+        is_narrow = cells_before_last < _FEW_STATES * frames * (count - 1)
         return cls(data, Capacity(cells // 4, cells, is_narrow), count, frames, used_pdfs)
 
     def copy(self, weight: float, empty: Callable[[int, type], np.ndarray]) -> NumeratorBatch:

@@ -144,6 +144,10 @@ def test_a_state_that_nothing_reaches_cannot_overflow(back_end):
     check(back_end, fst, np.tile(np.float32([-5, 5]), (40, 1)), [40])
 
 
+def test_a_graph_of_one_self_loop(back_end):
+    check(back_end, Fst.from_arcs([0], [0], 2, 2, 0.5, np.zeros(1)), np.ones((3, 2), np.float32), [3])
+
+
 def test_backward_adds_to_a_view_and_can_be_repeated(back_end):
     rng = np.random.default_rng(5)
     graph, output, start = (
