@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from chain.nnet.buffers import FLOAT32, Buffer, View, padded
+from chain.nnet.buffers import FLOAT32, Buffer, View
 from chain.nnet.derivs import Derivs
 from chain.nnet.device_nnet import DeviceNnet
 from chain.nnet.executor import NUM_SIDE_STREAMS, Op
@@ -25,12 +25,11 @@ from chain.nnet.ops.combine import Combine
 from chain.nnet.ops.convolution import Convolution, ConvolutionBackward, ConvolutionGradient
 from chain.nnet.ops.linear import PartialProducts, SplicedProduct
 from chain.nnet.ops.maxpool import Maxpool, MaxpoolBackward
-from chain.nnet.ops.outer_products import OuterProducts
+from chain.nnet.ops.outer_products import OuterProducts, Stack
 from chain.nnet.ops.preconditioner import Kind, MeasureEnergies, Samples, Side
 from chain.nnet.ops.rows import Normalize
 from chain.nnet.parameters import Layer
 from chain.nnet.plan import OpList, Plan
-from cudamatrix.device import Array
 
 _Differentiable = Combine | Activation | SplicedProduct | PartialProducts | Convolution | Normalize | Maxpool
 
@@ -69,22 +68,19 @@ class _Compiler:
         self._activations: dict[Buffer, Activation | ActivationBackward] = {
             op.target.buffer: op for op in plan.ops if isinstance(op, Activation)
         }
-        self._gradients: list[Product] = []
-        self._copies: list[Copy] = []  # from stacked gradients
-        self._parts: list[Copy] = []  # from stacked correlations
+        self._gradients: list[Product | Stack] = []
         self._sums = OpList()
         self._streams = itertools.cycle(range(NUM_SIDE_STREAMS))
-        self._correlations: dict[Kind, list[Product]] = {kind: [] for kind in Kind}
+        self._correlations: dict[Kind, list[Product | Stack]] = {kind: [] for kind in Kind}
         for name, output in plan.outputs.items():
             self.backward.derivs[name] = self._derivs.new(output)
             self._derivs.send(output, self.backward.derivs[name])
         for op in reversed(plan.ops):
             self._reverse(op)
         self.backward.clearing += self._derivs.clearing(stream=0)
-        self.backward.gradients = [OuterProducts(self._gradients), Copies(self._copies)]
+        self.backward.gradients = [OuterProducts(self._gradients)]
         self.backward.correlations = {kind: [OuterProducts(self._correlations[kind])] for kind in Kind}
         self.backward.correlations[Kind.FRAMES].insert(0, Together(self._sums.ops))
-        self.backward.correlations[Kind.FRAMES].append(Copies(self._parts))
 
     def _reverse(self, op: Op) -> None:
         derivs = self._derivs
@@ -168,10 +164,8 @@ class _Compiler:
         cols = op.partial_cols if len(op.runs) > 1 else rows
         deriv = self._derivs.matrix(op.target.col_range(0, cols))
         if layer.shape.trainable:
-            stacked = Buffer(cols, source.cols, FLOAT32).whole
-            self._gradients.append(Product(stacked, deriv, source, transpose_a=True))
-            parts = [stacked.row_range(k * padded(rows), rows) for k in range(len(op.runs))]
-            self._copies += [Copy(layer.offset_columns(layer.gradient, k), x) for k, x in enumerate(parts)]
+            parts = [layer.offset_columns(layer.gradient, k) for k in range(len(op.runs))]
+            self._gradients.append(Stack(parts, deriv, source))
         if layer.projects:
             inward, outward = self._sides[layer]
             self._sample(inward, source, op.runs, op.projection_parts())
@@ -185,7 +179,7 @@ class _Compiler:
         projection = Buffer(values.rows, len(directions), self._dtype).whole
         self.backward.samples.append(Samples(side, [self._norms(values)], [projection], (values, directions)))
         self.backward.rows[side.index] = values.rows
-        self._correlate(side.kind, side.correlation[:, : values.cols], projection, values)
+        self._correlations[side.kind].append(Stack([side.correlation[:, : values.cols]], projection, values))
 
     def _sample(self, side: Side, values: View, runs: list[range], projection: list[View]) -> None:
         """X is those runs of the rows of `values` side by side, and H is the sum of `projection`."""
@@ -196,14 +190,8 @@ class _Compiler:
         # With a copy of H beside each run, one product gives all parts of J, and reads `values` once.
         placed = [h.take(frames_at(np.array(run[:: self._n]) // self._n, frames)) for run in runs]
         parts = [side.correlation[:, k * values.cols :][:, : values.cols] for k in range(len(runs))]
-        stacked = Buffer(len(runs) * h.dim, values.cols, FLOAT32).whole
         beside = self._sums.view(Expression.append(placed), self._dtype)
-        self._correlate(side.kind, stacked if len(runs) > 1 else parts[0], beside, values)
-        if len(runs) > 1:
-            self._parts += [Copy(part, stacked.row_range(k * h.dim, h.dim)) for k, part in enumerate(parts)]
-
-    def _correlate(self, kind: Kind, target: View | Array, h: View, values: View) -> None:
-        self._correlations[kind].append(Product(target, h, values, transpose_a=True))
+        self._correlations[side.kind].append(Stack(parts, beside, values))
 
     def _sample_gradient(self, layer: Layer, stream: int) -> None:
         """A convolution's input side sees the rows of G, and its output side the columns of the result."""

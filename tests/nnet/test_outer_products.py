@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from chain.nnet.buffers import Arena, Buffer, padded
 from chain.nnet.executor import Executor
 from chain.nnet.ops.basic import Product
-from chain.nnet.ops.outer_products import OuterProducts
+from chain.nnet.ops.outer_products import OuterProducts, Stack
 from chain.nnet.ops.preconditioner import ENERGY_PARTS, ROWS, MeasureEnergies, Samples
 from cudamatrix.device import BFLOAT16
 
@@ -51,6 +51,17 @@ def test_narrow_products(device, shapes):
 def test_wide_products_and_long_ones_in_runs(gpu, monkeypatch, has_boxes):
     monkeypatch.setattr(gpu, "has_boxes", has_boxes and gpu.has_boxes)
     check_products(gpu, [(70, 328, 340), (1500, 72, 90), (17, 360, 356), (9, 400, 392)], BFLOAT16)
+
+
+@pytest.mark.parametrize(("count", "rows", "cols"), [(1, 5, 16), (2, 16, 136), (3, 48, 8), (2, 13, 24)])
+def test_a_stack_goes_to_its_parts_alone(device, count, rows, cols):
+    rng, dtype = np.random.default_rng(0), BFLOAT16 if device.is_gpu else np.float32
+    (a, left), (b, right) = (whole_numbers(device, rng, 70, n, dtype) for n in (count * padded(rows), cols))
+    target, expected = device.zeros((rows + 1, count, cols + 3)), np.zeros((rows + 1, count, cols + 3))
+    expected[:rows, :, :cols] = (a.T @ b).reshape(count, -1, cols)[:, :rows].swapaxes(0, 1)
+    stack = Stack([target[:rows, k, :cols] for k in range(count)], left, right)
+    Executor(device, Arena(device), tf32=False).bind([OuterProducts([stack])])()
+    assert_array_equal(device.to_host(target), expected)
 
 
 @pytest.mark.parametrize("rows, cols, rank", [(1, 8, 8), (300, 72, 24), (45, 40, 96), (45, 13, 8)])

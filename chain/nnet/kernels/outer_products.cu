@@ -15,11 +15,14 @@ constexpr int GROUPS = 2, THREADS = GROUPS * GROUP_THREADS, MOST_STAGES = 8;
 
 struct Tile {
   const TensorMap *a, *b;
-  float* c;  // at the tile's first element
+  float* c;
   float4* partials;
   unsigned* arrivals;
-  int c_steps[2], row, a_col, b_col;
-  int rows, a_cols, b_cols, width, run, runs, unused;
+  int c_steps[2], periods[2], jump, row, a_col, b_col;
+  int rows, a_cols, b_cols, width, run, runs;
+
+  // Along an axis of C. After each period, a multiple of 8, it starts again a jump further on.
+  __device__ int offset(int axis, unsigned index) const { return index % periods[axis] * c_steps[axis] + index / periods[axis] * jump; }
 };
 
 template <int WIDTH>
@@ -73,9 +76,13 @@ __device__ __forceinline__ void multiply_tile(const Tile& entry) {
     }
   }
   const int own_i = threadIdx.x / WARP_SIZE * 16 + threadIdx.x % WARP_SIZE / 4, own_j = threadIdx.x % 4 * 2;
-  FOR(piece, PIECES) FOR(k, 4) {
-    const int i = own_i + k / 2 * 8, j = own_j + 8 * piece + k % 2;
-    if (i < tile.a_cols && j < tile.b_cols) tile.c[i * tile.c_steps[0] + j * tile.c_steps[1]] = sum(piece, k);
+  float* rows[] = {tile.c + tile.offset(0, a_col + own_i), tile.c + tile.offset(0, a_col + own_i + 8)};
+  const int step = tile.c_steps[1], period = tile.periods[1];
+  int at = tile.offset(1, b_col) + own_j * step, to_jump = period - b_col % period;
+  FOR(piece, PIECES) {
+    FOR(k, 4) if (own_i + k / 2 * 8 < tile.a_cols && own_j + 8 * piece + k % 2 < tile.b_cols) rows[k / 2][at + k % 2 * step] = sum(piece, k);
+    at += 8 * step, to_jump -= 8;
+    if (to_jump == 0) at += tile.jump - period * step, to_jump = period;
   }
 }
 

@@ -15,16 +15,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.nnet.buffers import VECTOR, padded
+from chain.nnet.buffers import FLOAT32, VECTOR, Buffer, View, padded
 from chain.nnet.executor import KERNELS, Executor, Launch, Op, address, in_turn, upload_records
-from chain.nnet.ops.basic import Product, Together, suits_tensor_cores
+from chain.nnet.ops.basic import Copies, Copy, Product, Together, suits_tensor_cores
 from cudamatrix.boxes import BOX, TENSOR_MAP, most_boxes, shared_bytes, tensor_map
+from cudamatrix.device import Array
 from cudamatrix.kernel import ceil_div, load_kernel
 from cudamatrix.matrix import CuMatrix
 
 # As in kernels/outer_products.cu
 _THREADS, _HEIGHT, _MAX_BOXES = 256, 2 * BOX, 5
-_TILE = np.dtype([("pointers", "u8", 5), ("place", "i4", 5), ("sizes", "i4", 7)])
+_TILE = np.dtype([("pointers", "u8", 5), ("steps", "i4", 5), ("place", "i4", 3), ("sizes", "i4", 6)])
 _ROWS_TO_START = 400  # what a tile costs besides its rows, and again if it has partials
 
 
@@ -33,7 +34,7 @@ class _Tile(NamedTuple):
 
     maps: tuple[int, int]
     c: int
-    c_steps: tuple[int, int]
+    c_steps: tuple[int, ...]  # and the periods and the jump
     first_cols: tuple[int, int]
     rows: int
     a_cols: int
@@ -50,29 +51,50 @@ class _Tile(NamedTuple):
         return range(0, self.rows, padded(ceil_div(self.rows, count), BOX))
 
 
+class Stack(NamedTuple):
+    """a' b, whose rows go to these evenly spaced `parts`. Each takes an equal share, less its padding."""
+
+    parts: Sequence[Array]
+    a: View | Array
+    b: View | Array
+
+
 @dataclass(eq=False)
 class OuterProducts(Op):
     """`products` are independent, and have float32 targets. Those that are not plain a' b go to BLAS."""
 
-    products: Sequence[Product]
+    products: Sequence[Product | Stack]
 
     def bind(self, executor: Executor) -> Launch:
-        tiles, others = [], []
+        tiles, others, copies = [], [], []
         factors: list[CuMatrix] = []
         for product in self.products:
-            c, a, b = map(executor.matrix, (product.target, product.a, product.b))
-            is_plain = product.transpose_a and not product.transpose_b
-            if executor.device.has_boxes and is_plain and all(map(suits_tensor_cores, (a, b))):
-                tiles += _tiles(c, a, b, factors)
+            a, b = map(executor.matrix, (product.a, product.b))
+            is_own = executor.device.has_boxes and all(map(suits_tensor_cores, (a, b)))
+            if isinstance(product, Stack):
+                parts, share = [*map(CuMatrix, product.parts)], a.num_cols // len(product.parts)
+                if is_own and parts[0].num_rows == share:
+                    tiles += _tiles(parts, a, b, factors)
+                    continue
+                whole = parts[0].array
+                if len(whole) < a.num_cols:
+                    whole = Buffer(a.num_cols, b.num_cols, FLOAT32).whole
+                    for k, part in enumerate(product.parts):
+                        copies.append(Copy(part, whole.row_range(k * share, len(part))))
+                product = Product(whole, product.a, product.b, transpose_a=True)
+            if is_own and product.transpose_a and not product.transpose_b:
+                tiles += _tiles([executor.matrix(product.target)], a, b, factors)
             else:
                 others.append(product)
         own = [_launch(executor, tiles, factors)] if tiles else []
-        return in_turn(*own, Together(others).bind(executor))
+        return in_turn(*own, Together(others).bind(executor), Copies(copies).bind(executor))
 
 
-def _tiles(c: CuMatrix, a: CuMatrix, b: CuMatrix, factors: list[CuMatrix]) -> list[_Tile]:
+def _tiles(parts: list[CuMatrix], a: CuMatrix, b: CuMatrix, factors: list[CuMatrix]) -> list[_Tile]:
     """Of C or of its transpose, so that the wider operand is the one that is read only once."""
-    a, b, steps = (a, b, (c.stride, 1)) if a.num_cols >= b.num_cols else (b, a, (1, c.stride))
+    c, order = parts[0], 1 if a.num_cols >= b.num_cols else -1
+    jump = (address(parts[:2][-1]) - address(c)) // 4
+    (a, b), steps = (a, b)[::order], (*(c.stride, 1)[::order], *c.shape[::order], jump)
     factors += a, b
     boxes = max(1, ceil_div(b.num_cols - VECTOR, BOX))
     span = BOX * ceil_div(boxes, ceil_div(boxes, _MAX_BOXES))
@@ -80,7 +102,7 @@ def _tiles(c: CuMatrix, a: CuMatrix, b: CuMatrix, factors: list[CuMatrix]) -> li
     return [
         _Tile(
             (len(factors) - 2, len(factors) - 1),
-            address(c) + 4 * (i * steps[0] + j * steps[1]),
+            address(c),
             steps,
             (i, j),
             a.num_rows,
@@ -104,9 +126,9 @@ def _launch(executor: Executor, tiles: list[_Tile], factors: list[CuMatrix]) -> 
         partials = executor.allocate(len(runs) * _HEIGHT * cols).data.ptr if len(runs) > 1 else 0
         a, b = (maps.data.ptr + TENSOR_MAP.itemsize * number for number in tile.maps)
         for run, row in enumerate(runs):
-            sizes = min(runs.step, tile.rows - row), tile.a_cols, tile.b_cols, tile.width, run, len(runs), 0
+            sizes = min(runs.step, tile.rows - row), tile.a_cols, tile.b_cols, tile.width, run, len(runs)
             pointers = a, b, tile.c, partials, arrivals.data.ptr + 4 * index
-            record = pointers, (*tile.c_steps, row, *tile.first_cols), sizes
+            record = pointers, tile.c_steps, (row, *tile.first_cols), sizes
             # Tiles that read the same rows stay together, and share them in the cache.
             records.append((-runs.step * tile.row_cost, b, row, record))
     table = upload_records(device, np.array([record for *_, record in sorted(records)], _TILE))
