@@ -118,7 +118,8 @@ def _prepared(graph: DenominatorGraph, supervision: Supervision, device: Device,
     batch = NumeratorBatch.from_supervision(supervision)
     step = ChainObjective(OPTS, graph, device, batch.num_sequences, batch.num_frames, batch.capacity)
     deriv, posteriors = (CuMatrix(device.empty(output.shape)) for _ in range(2))
-    run = partial(step.run, device.array(batch.data), CuMatrix(output), deriv, posteriors)
+    write = partial(step.write_posteriors, posteriors)
+    run = partial(step.run, device.array(batch.data), CuMatrix(output), deriv, write)
     replay = device.capture(run)
 
     def work(keep_alive: object = run) -> Array:

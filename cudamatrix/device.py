@@ -113,10 +113,10 @@ class Device:
         """
         return nullcontext()
 
-    def side_stream(self, index: int) -> AbstractContextManager[Any]:
+    def side_stream(self, index: int, after: Event | None = None) -> AbstractContextManager[Any]:
         """A context whose work follows what the current stream holds now, and overlaps what it gets later.
 
-        In a capture, side streams give way to the main one.
+        Given an earlier `event`, it follows only that. In a capture, side streams give way to the main one.
         """
         return nullcontext()
 

@@ -132,9 +132,9 @@ class Gpu(Device):
         return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     @contextmanager
-    def side_stream(self, index: int) -> Iterator[None]:
+    def side_stream(self, index: int, after: Event | None = None) -> Iterator[None]:
         stream = self._streams[index]
-        stream.wait_event(self.event())
+        stream.wait_event(after or self.event())
         self._entered.add(index)
         with stream:
             yield

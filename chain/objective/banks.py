@@ -1,8 +1,8 @@
-"""Numbering a graph's states so that the shared-memory accesses of a warp seldom fall in one bank.
+"""Ordering a graph's states and arcs so that the shared-memory accesses of a warp seldom fall in one bank.
 
 A thread's states come in runs with the same pdfs, which it looks up once. Which runs make up a warp decides
 the conflicts of those look-ups. Their order within the warp is then still free, and decides the conflicts of
-the sparse products. The states of a run tend to be read together, so a twist puts them into different banks.
+the sparse products.
 """
 
 import numpy as np
@@ -11,7 +11,8 @@ from chain.io.fst import offsets_of
 from chain.objective.den_graph import FactoredGraph
 from cudamatrix.jit import jit
 
-WARP, TWISTS = 32, 8
+WARP, _LONGEST_RUN = 32, 8
+_ROUNDS, _PARTNERS = 3, 256
 
 
 def order_in_runs(graph: FactoredGraph, threads: int) -> tuple[np.ndarray, np.ndarray]:
@@ -19,66 +20,111 @@ def order_in_runs(graph: FactoredGraph, threads: int) -> tuple[np.ndarray, np.nd
     links = np.stack([graph.entry_pdf, graph.loop_pdf, graph.loop_weight.view(np.int32)], axis=1)
     _, link, sizes = np.unique(links, axis=0, return_inverse=True, return_counts=True)
     left, order, places = np.lexsort((link, -sizes[link])), [], []  # the commonest links first
-    for length in range(TWISTS, 0, -1):
+    for length in range(_LONGEST_RUN, 0, -1):
         _, first, group, sizes = np.unique(link[left], True, True, True)
         whole = np.flatnonzero(np.arange(len(left)) - first[group] < sizes[group] // length * length)
         if length > 1:
             whole = whole[: len(whole) - len(whole) % (length * threads)]
         runs, left = left[whole].reshape(-1, length), np.delete(left, whole)
-        runs = runs[_order_by_pdfs(graph.entry_pdf[runs[:, 0]], graph.loop_pdf[runs[:, 0]])]
+        loads = links[runs[:, 0], :2, None] % WARP == np.arange(WARP)
+        runs = runs[even_groups(loads.reshape(-1, 2 * WARP), WARP)]
         order.append(runs.reshape(-1, threads, length).swapaxes(1, 2) if length > 1 else runs)
         places += [*range(length)] * -(-len(runs) // threads)
     return np.concatenate(order, axis=None), np.array(places)
 
 
-def twists(size: int, threads: int) -> np.ndarray:
-    """State s of that order lies in shared memory at s ^ twists[s]."""
-    return np.arange(size) // threads % TWISTS
+def even_groups(loads: np.ndarray, size: int) -> np.ndarray:
+    """An order of the items of `loads` [item, bank] in which each `size` together load all banks alike."""
+    order, loads = np.arange(len(loads)), loads.astype(np.int32)
+    _exchange(loads, np.add.reduceat(loads, order[::size], dtype=np.int32), size, order)
+    return order
 
 
-def _order_by_pdfs(entry_pdf: np.ndarray, loop_pdf: np.ndarray) -> np.ndarray:
-    """An order in which each warp's entry pdfs, and its loop pdfs, are in different banks where possible."""
-    pairs = entry_pdf % WARP * WARP + loop_pdf % WARP
-    counts = np.bincount(pairs, minlength=WARP * WARP)
-    return _spread(np.argsort(pairs, kind="stable"), counts, np.cumsum(counts))
-
-
-def lanes_by_accesses(
-    state: np.ndarray, group: np.ndarray, leader: np.ndarray, twist: np.ndarray, banks: int
-) -> np.ndarray:
+def lanes_by_accesses(state: np.ndarray, group: np.ndarray, leader: np.ndarray, banks: int) -> np.ndarray:
     """A new number for each state, in the same warp, that evens out each group of accesses over the banks.
 
     Access i is to `state[i]`, and belongs to `group[i]`. A state takes the lane of its run's `leader`.
     """
     counts, numbers = np.bincount(leader[state], minlength=len(leader)), np.full(len(leader), -1)
     loads = np.zeros((group.max() + 1, banks), np.int64)
-    accesses = (group * TWISTS + twist[state])[np.argsort(leader[state].astype(np.uint16), kind="stable")]
+    accesses = group[np.argsort(leader[state].astype(np.uint16), kind="stable")]
     _balance(np.argsort(-counts, kind="stable"), offsets_of(counts), accesses, loads, numbers)
     return np.arange(len(leader)) // WARP * WARP + numbers[leader] % WARP
 
 
+def turns_by_banks(lane: np.ndarray, bank: np.ndarray, turns: np.ndarray, banks: int) -> np.ndarray:
+    """A turn for each access, such that a lane makes one a turn, and a run of `banks` lanes seldom has two
+    in one bank. Run r has `turns[r]` turns.
+    """
+    kind, turn = lane * banks + bank, np.empty(len(lane), np.int64)
+    counts = np.bincount(kind, minlength=len(turns) * banks * banks)
+    _match(counts, np.cumsum(counts), np.argsort(kind, kind="stable"), turns, banks, turn)
+    return turn
+
+
 @jit()
-def _spread(states: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Keep taking a state from the least used pair of banks, and among those from the pair with most left."""
-    order, used, left = states.copy(), np.zeros(2 * WARP, np.int64), np.zeros(2 * WARP, np.int64)
-    for pair in range(len(counts)):
-        left[pair // WARP] += counts[pair]
-        left[WARP + pair % WARP] += counts[pair]
-    for place in range(len(states)):
-        for bank in range(2 * WARP if place % WARP == 0 else 0):
-            used[bank] = 0
-        best, best_cost = 0, 1 << 60
-        for pair in range(WARP * WARP):
-            entry, loop = pair // WARP, WARP + pair % WARP
-            cost = ((used[entry] + used[loop]) << 24) - left[entry] - left[loop]
-            if counts[pair] and cost < best_cost:
-                best, best_cost = pair, cost
-        order[place] = states[ends[best] - counts[best]]
-        counts[best] -= 1
-        for bank in (best // WARP, WARP + best % WARP):
-            used[bank] += 1
-            left[bank] -= 1
-    return order
+def _match(
+    counts: np.ndarray, ends: np.ndarray, order: np.ndarray, turns: np.ndarray, banks: int, turn: np.ndarray
+) -> None:
+    """Each turn matches banks with lanes by augmenting paths, the fullest bank first. One that has more
+    accesses than there are turns left is served twice, so that all such banks share their slow turns.
+    """
+    bank_of, left, need = np.zeros(banks, np.int64), np.zeros(banks, np.int64), np.zeros(banks, np.int64)
+    queue, parent = np.zeros(banks + 1, np.int64), np.zeros(banks, np.int64)
+    for run in range(len(turns)):
+        first = run * banks * banks
+        for remaining in range(turns[run], 0, -1):
+            for i in range(banks):
+                bank_of[i], left[i], need[i] = -1, 0, 0
+            for i in range(banks * banks):
+                left[i % banks] += counts[first + i]
+                need[i // banks] += counts[first + i]
+            while True:
+                bank = 0
+                for i in range(banks):
+                    parent[i] = -2
+                    if left[i] > left[bank]:
+                        bank = i
+                if left[bank] <= 0:
+                    break
+                left[bank] -= remaining
+                queue[0], head, tail, best = -1, 0, 1, -1
+                while head < tail and (best < 0 or need[best] < remaining):
+                    wanted = bank_of[queue[head]] if head else bank
+                    for lane in range(banks):
+                        if parent[lane] == -2 and counts[first + lane * banks + wanted]:
+                            parent[lane] = queue[head]
+                            if bank_of[lane] >= 0:
+                                queue[tail], tail = lane, tail + 1
+                            elif best < 0 or need[lane] > need[best]:
+                                best = lane
+                    head += 1
+                while best >= 0:
+                    bank_of[best], best = bank_of[parent[best]] if parent[best] >= 0 else bank, parent[best]
+            for lane in range(banks):
+                kind = first + lane * banks + max(bank_of[lane], 0)
+                while not counts[kind] and need[lane] == remaining:
+                    kind += 1
+                if bank_of[lane] >= 0 or need[lane] == remaining:
+                    turn[order[ends[kind] - counts[kind]]] = remaining - 1
+                    counts[kind] -= 1
+
+
+@jit()
+def _exchange(loads: np.ndarray, sums: np.ndarray, size: int, order: np.ndarray) -> None:
+    """Swap items of two groups wherever that lowers the squares of the groups' `sums`."""
+    for tried in range(_ROUNDS * len(order)):
+        here = tried % len(order)
+        for there in range(tried % (1 + len(order) // _PARTNERS), len(order), 1 + len(order) // _PARTNERS):
+            ours, theirs, a, b, change = order[here], order[there], here // size, there // size, 0
+            for bank in range(loads.shape[1]):
+                moved = loads[theirs, bank] - loads[ours, bank]
+                change += moved * (sums[a, bank] - sums[b, bank] + moved)
+            if change < 0 and a != b:
+                order[here], order[there] = theirs, ours
+                for bank in range(loads.shape[1]):
+                    sums[a, bank] += loads[theirs, bank] - loads[ours, bank]
+                    sums[b, bank] -= loads[theirs, bank] - loads[ours, bank]
 
 
 @jit()
@@ -93,9 +139,9 @@ def _balance(
             if not taken[number]:
                 cost, bank = 0, number % banks
                 for access in own:
-                    cost += loads[access // TWISTS, bank ^ access % TWISTS]
+                    cost += loads[access, bank]
                 if cost < best_cost:
                     numbers[state], best_cost = number, cost
         taken[numbers[state]] = 1
         for access in own:
-            loads[access // TWISTS, numbers[state] % banks ^ access % TWISTS] += 1
+            loads[access, numbers[state] % banks] += 1

@@ -18,13 +18,12 @@ writes the finished derivative. Each time is saved once and read once.
 
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chain.objective.arc_stream import NONE, STEP_BYTES, WEIGHT_RANGE, accesses, arc_stream
-from chain.objective.banks import WARP, lanes_by_accesses, order_in_runs, twists
+from chain.objective.banks import WARP, lanes_by_accesses, order_in_runs
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph, FactoredGraph
 from chain.objective.derivative import Derivative
@@ -54,28 +53,16 @@ class Shape(NamedTuple):
 
 
 class Layout(NamedTuple):
-    matrices: tuple[Struct, Struct]
-    links: Array
-    initial: Array
+    graph: Struct  # as in the kernels
     shared_bytes: int
-    followers: int  # as in the kernels
-    arrays: list[Array]  # what `matrices` points to
+    kernel: Callable[..., Kernel]  # by name, and the type of the derivative
+    arrays: list[Array]  # what `graph` points to
 
 
 def choose_shape(graph: DenominatorGraph, device: Device, num_sequences: int) -> Shape | None:
     """Two sequences a block if one would need more blocks than multiprocessors. None if nothing fits."""
-    states, pdfs = (ceil_div(size, PADDING) * PADDING for size in (graph.factored.num_states, graph.num_pdfs))
-    work = max(states, pdfs, len(graph.factored.weight) // 4)
-    if states >= NONE or not graph.layout(_weights_fit):
-        return None
-    for sequences in (2, 1) if 2 * num_sequences > device.num_multiprocessors else (1,):
-        # Half the threads have twice the registers, and can keep twice as many loads in flight.
-        is_wide = sequences == 1 and max(states, pdfs) > 4096
-        threads, depth = (1024, 2) if is_wide else (512, 4) if work > 512 else (128, 2)
-        shape = Shape(sequences, threads, depth, states, pdfs)
-        if shape.shared_bytes + STATIC_SHARED_BYTES <= device.shared_memory_per_block:
-            return shape
-    return None
+    most = 1 + (2 * num_sequences > device.num_multiprocessors)
+    return graph.layout(_shape, graph.num_pdfs, most, device.shared_memory_per_block)
 
 
 class SharedDenominator:
@@ -92,34 +79,28 @@ class SharedDenominator:
         allocate: Callable[..., Any],
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
-        self._layout = layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
-        self._leak = leak
-        self._threads, self._grid = shape.threads, (ceil_div(num_sequences, shape.sequences), 2)
-        self._kernel = partial(_kernel, shape, layout.followers)
-        self._log_probs, self._squares = sums[0], sums[1]
-        sizes = ((num_frames + 3) * shape.states, num_frames + 3, 1, 2 * shape.threads // WARP)
-        self._workspace = allocate(num_sequences * sum(sizes), np.float32)
-        starts = accumulate(
-            (4 * num_sequences * size for size in sizes[:-1]), initial=self._workspace.data.ptr
-        )
-        self._history = struct(*map(np.uint64, starts), self._log_probs)
-        self._graph = struct(*layout.matrices, layout.links, layout.initial, leak)
+        self._layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
+        self._leak, self._threads = leak, shape.threads
+        self._grid = ceil_div(num_sequences, shape.sequences), 2
+        values = self._grid[0] * shape.sequences * (num_frames + 2) * shape.states
+        notes = num_sequences * (num_frames + 1 + 2 * shape.threads // WARP)
+        self._history = allocate(values + notes, np.float32), sums
 
     def load_kernels(self, deriv: np.dtype) -> None:
-        self._kernel("den_to_middle")
-        self._kernel("den_from_middle", c_type(deriv))
+        self._layout.kernel("den_to_middle")
+        self._layout.kernel("den_from_middle", c_type(deriv))
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
-        arguments = self._graph, self._batch.struct(output, lengths), self._history
-        self._kernel("den_to_middle")(
-            self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes
-        )
-        self._kernel("den_meet")(len(lengths), self._threads, *arguments[1:], self._leak, self._squares)
+        graph, shared_bytes, kernel, _ = self._layout
+        arguments = self._batch.struct(output, lengths), *self._history, self._leak
+        kernel("den_to_middle")(self._grid, self._threads, graph, *arguments, shared_bytes=shared_bytes)
+        kernel("den_meet")(len(lengths), self._threads, *arguments)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
-        arguments = self._graph, self._batch.struct(output, lengths), self._history, target.struct()
-        kernel = self._kernel("den_from_middle", c_type(target.deriv.dtype))
-        kernel(self._grid, self._threads, *arguments, shared_bytes=self._layout.shared_bytes)
+        graph, shared_bytes, kernel, _ = self._layout
+        arguments = graph, self._batch.struct(output, lengths), *self._history, self._leak, target.struct()
+        second = kernel("den_from_middle", c_type(target.deriv.dtype))
+        second(self._grid, self._threads, *arguments, shared_bytes=shared_bytes)
 
 
 @cache
@@ -127,6 +108,21 @@ def _kernel(shape: Shape, followers: int, name: str, deriv: str = "float") -> Ke
     defines = {field.upper(): value for field, value in shape._asdict().items()}
     defines["ONLY_SECOND_HALF" if name == "den_from_middle" else "ONLY_FIRST_HALF"] = 1
     return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, FOLLOWERS=followers, **defines)
+
+
+def _shape(graph: FactoredGraph, num_pdfs: int, most_sequences: int, shared_limit: int) -> Shape | None:
+    states, pdfs = (ceil_div(size, PADDING) * PADDING for size in (graph.num_states, num_pdfs))
+    work = max(states, pdfs, len(graph.weight) // 4)
+    if states >= NONE or not _weights_fit(graph):
+        return None
+    for sequences in range(most_sequences, 0, -1):
+        # Half the threads have twice the registers, and can keep twice as many loads in flight.
+        is_wide = sequences == 1 and max(states, pdfs) > 4096
+        threads, depth = (1024, 2) if is_wide else (512, 4) if work > 512 else (128, 2)
+        shape = Shape(sequences, threads, depth, states, pdfs)
+        if shape.shared_bytes + STATIC_SHARED_BYTES <= shared_limit:
+            return shape
+    return None
 
 
 def _weights_fit(graph: FactoredGraph) -> bool:
@@ -148,13 +144,11 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
         *(accesses(matrix, shape.threads // WARP, banks) for matrix in matrices), strict=True
     )
     leaders = np.arange(size) - shape.threads * places.repeat(shape.threads)[:size]
-    twist = twists(size, shape.threads)
     numbers = lanes_by_accesses(
-        np.concatenate(states), np.concatenate([2 * groups[0], 2 * groups[1] + 1]), leaders, twist, banks
+        np.concatenate(states), np.concatenate([2 * groups[0], 2 * groups[1] + 1]), leaders, banks
     )
-    stored = numbers ^ twist
     renumbered = [
-        matrix._replace(rows=stored[matrix.rows], columns=stored[matrix.columns]) for matrix in matrices
+        matrix._replace(rows=numbers[matrix.rows], columns=numbers[matrix.columns]) for matrix in matrices
     ]
     followers = sum(1 << k for k in np.flatnonzero(places).tolist())
     return graph.reordered(np.argsort(numbers)), renumbered, followers
@@ -165,13 +159,12 @@ def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: in
     room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
     matrices, arrays, resident_bytes = [], [], 0
     for pairs in paired:
-        stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences)
+        stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences, shape.depth)
         resident_warps = int((stream.offsets[1:] * STEP_BYTES <= room).sum())
         resident_bytes = max(resident_bytes, int(stream.offsets[resident_warps]) * STEP_BYTES)
         arrays += [device.array(stream.words), device.array(stream.offsets)]
         matrices.append(struct(*arrays[-2:], stream.unit, resident_warps))
-    links = np.stack([graph.entry_pdf | graph.loop_pdf << 16, graph.loop_weight.view(np.int32)], axis=1)
-    on_device = device.array(links), device.array(graph.initial)
-    return Layout(
-        (matrices[0], matrices[1]), *on_device, shape.shared_bytes + resident_bytes, followers, arrays
-    )
+    pdfs = (graph.entry_pdf | graph.loop_pdf << 16).view(np.float32)
+    arrays.append(device.array(np.stack([graph.initial, graph.loop_weight, pdfs])))
+    kernel = partial(_kernel, shape, followers)
+    return Layout(struct(*matrices, arrays[-1]), shape.shared_bytes + resident_bytes, kernel, arrays)

@@ -58,34 +58,39 @@ class ChainObjective:
         self._denominator.load_kernels(deriv)
 
     def run(
-        self,
-        numerators: Array,
-        output: CuMatrix,
-        deriv: CuMatrix | None,
-        posteriors: CuMatrix | None,
+        self, numerators: Array, output: CuMatrix, deriv: CuMatrix | None, *beside: Callable[[], object]
     ) -> None:
-        """Fill `totals`, and overwrite the matrices given. On a GPU it neither allocates nor waits.
+        """Fill `totals`, and overwrite `deriv`. On a GPU it neither allocates nor waits.
 
         numerators: a `NumeratorBatch`'s array, on the device. output: float32 [T * N, pdfs].
         deriv: of objf + l2_term, with the penalty and derivative weights; float32, or bfloat16 on a GPU.
-        posteriors: the numerators' occupancies times the weight, without derivative weights; float32.
+        beside: calls of the methods below. Like the numerators, they get the multiprocessors that the
+        denominator leaves.
         """
-        check_matrices(self._graph, self._shape, output, deriv, posteriors)
+        check_matrices(self._graph, self._shape, output, deriv)
         parts = sections(numerators, *self._shape[:2])
-        with self._device.side_stream(NUMERATOR_STREAM):  # on the multiprocessors that the denominator leaves
+        with self._device.side_stream(NUMERATOR_STREAM):
             self._numerator.run(numerators, parts.lengths, output, crowded=True)
         self._denominator.forward(output, parts.lengths)
         self._device.join(NUMERATOR_STREAM)
         add_up(self._numerator, self._sums, self._opts.l2_regularize, self.scales, self.totals)
+        scaled = self._device.event()
         if deriv is not None:
             penalties = self._opts.l2_regularize, self._opts.out_of_range_regularize
             target = Derivative(deriv, self.scales, self._numerator, parts.deriv_weights, *penalties)
             self._denominator.backward(output, parts.lengths, target)
-        if posteriors is not None:
-            self._numerator.write_posteriors(self.scales, posteriors)
+        with self._device.side_stream(NUMERATOR_STREAM, after=scaled):  # queued later, so as to start later
+            for work in beside:
+                work()
+        self._device.join(NUMERATOR_STREAM)
+
+    def write_posteriors(self, posteriors: CuMatrix) -> None:
+        """The numerators' occupancies times the weight, without derivative weights; float32."""
+        check_matrices(self._graph, self._shape, posteriors)
+        self._numerator.write_posteriors(self.scales, posteriors)
 
     def run_xent(self, logits: CuMatrix, deriv: CuMatrix | None, losses: Array) -> None:
-        """After `run`: each row's cross-entropy, float32 [T * N], and the derivative of the xent objective.
+        """Each row's cross-entropy, float32 [T * N], and the derivative of the xent objective.
 
         That has `xent_regularize` and the derivative weights.
         """

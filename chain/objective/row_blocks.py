@@ -15,6 +15,7 @@ from chain.objective.den_graph import FactoredGraph
 from cudamatrix.jit import jit
 
 MAX_SHARERS = 1024  # a column in more rows than this says little, and searching it would take quadratic time
+_ROUNDS = 4
 
 
 class RowBlocks(NamedTuple):
@@ -73,12 +74,13 @@ def row_blocks(
 
 def choose_blocks(row: np.ndarray, column: np.ndarray, size: int, block_rows: int) -> np.ndarray:
     """`RowBlocks.rows`, in no order, for a matrix of `size` rows with elements at those places."""
-    by_row, by_column = offsets_of(np.bincount(row, minlength=size)), offsets_of(np.bincount(column))
-    seeds = np.argsort(-np.diff(by_row), kind="stable")
+    by_row = offsets_of(np.bincount(row, minlength=size + 1))
+    by_column, seeds = offsets_of(np.bincount(column)), np.argsort(-np.diff(by_row[:-1]), kind="stable")
+    lists = by_row, _grouped(column, row, by_row), by_column, _grouped(row, column, by_column)
     rows = np.full((-(-size // block_rows), block_rows), size, np.int32)
-    _choose_blocks(
-        by_row, _grouped(column, row, by_row), by_column, _grouped(row, column, by_column), seeds, rows
-    )
+    _choose_blocks(*lists, seeds, rows)
+    if block_rows == 2:
+        _swap_partners(*lists, rows.ravel())
     return rows
 
 
@@ -121,8 +123,8 @@ def _choose_blocks(
                 seed += 1
             best, best_fit = seeds[seed], -(1 << 62)
             for row in candidates[:count]:
-                # Shared columns, less twice the new ones.
-                fit = 3 * shared[row] - 2 * (by_row[row + 1] - by_row[row])
+                # Thrice the shared columns, less the new ones.
+                fit = 4 * shared[row] - (by_row[row + 1] - by_row[row])
                 if not taken[row] and fit > best_fit:
                     best, best_fit = row, fit
             blocks[block, place], taken[best] = best, 1
@@ -139,3 +141,42 @@ def _choose_blocks(
                         shared[row] += 1
         for row in candidates[:count]:
             shared[row] = 0
+
+
+@jit()
+def _swap_partners(
+    by_row: np.ndarray, columns: np.ndarray, by_column: np.ndarray, sharers: np.ndarray, rows: np.ndarray
+) -> None:
+    """Let pairs of `rows` trade a row wherever their entries get fewer, as `arc_stream` pads them."""
+    place, costs = np.zeros(len(by_row), np.int64), np.zeros(len(rows), np.int64)
+    shared, seen = np.zeros((2, len(by_row)), np.int64), np.zeros(2 * len(by_row), np.int64)
+    for first in range(len(rows)):
+        place[rows[first]] = first
+    for turn in range(_ROUNDS * len(rows)):
+        here, count = turn % len(rows), 0
+        for side in range(2):
+            for column in columns[by_row[rows[here ^ side]] : by_row[rows[here ^ side] + 1]]:
+                if by_column[column + 1] - by_column[column] <= MAX_SHARERS:
+                    for row in sharers[by_column[column] : by_column[column + 1]]:
+                        if shared[side, row] == 0:
+                            seen[count], count = row, count + 1
+                        shared[side, row] += 1
+
+        def cost(side: int, row: int, here: int) -> int:
+            own = rows[here ^ side]
+            return by_row[own + 1] - by_row[own] + by_row[row + 1] - by_row[row] - shared[side, row] | 1
+
+        costs[here] = costs[here ^ 1] = cost(0, rows[here ^ 1], here)
+        best, most = -1, -1
+        for row in seen[:count]:
+            there = int(place[row])
+            gain = costs[here] + costs[there] - cost(0, row, here) - cost(1, rows[there ^ 1], here)
+            if gain > most and there // 2 != here // 2:
+                best, most = there, gain
+        if best >= 0:
+            costs[here] = costs[here ^ 1] = cost(0, rows[best], here)
+            costs[best] = costs[best ^ 1] = cost(1, rows[best ^ 1], here)
+            rows[here ^ 1], rows[best] = rows[best], rows[here ^ 1]
+            place[rows[here ^ 1]], place[rows[best]] = here ^ 1, best
+        for row in seen[:count]:
+            shared[0, row] = shared[1, row] = 0

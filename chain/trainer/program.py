@@ -87,8 +87,8 @@ class Program:
             operands = values[XENT_OUTPUT], derivs.get(XENT_OUTPUT), self._xent_losses
             xent.append(functools.partial(objective.run_xent, *operands))
         forward = executor.bind([*backward.clearing, *absorb_products(plan.ops, device)])
-        chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), None)
-        self._steps = in_turn(forward, chain, *xent, executor.bind(absorb_products(backward.ops, device)))
+        chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), *xent)
+        self._steps = in_turn(forward, chain, executor.bind(absorb_products(backward.ops, device)))
         self._gradients = executor.bind(backward.gradients)
         self._measures = [executor.bind([MeasureEnergies(backward.samples, keep)]) for keep in (False, True)]
         self._correlations = {kind: executor.bind(ops) for kind, ops in backward.correlations.items()}

@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose
 from chain import ChainError, ChainTrainingOptions, DenominatorGraph
 from chain.io.fst import Fst, write_fst
 from chain.objective import den_graph, reference
-from chain.objective.arc_stream import NONE, arc_stream
+from chain.objective.arc_stream import NONE, ZERO, arc_stream
+from chain.objective.banks import turns_by_banks
 from chain.objective.block_records import ALONE, GIVES_SHARE, ROWS, Rows, block_records
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.row_blocks import row_blocks
@@ -51,17 +52,36 @@ def test_rows_with_the_same_columns_share_their_entries():
 )
 def test_an_arc_stream_holds_the_matrix_to_one_part_in_a_million(seed, pairs, warps, banks):
     elements, dense = random_matrix(seed, 2 * pairs)
-    stream = arc_stream(row_blocks(*elements, 2), warps, banks)
+    stream = arc_stream(row_blocks(*elements, 2), warps, banks, depth=4)
+    assert set(np.diff(stream.offsets) % 4) == {0} and np.diff(stream.offsets).all()
     rebuilt, sums = np.full(dense.shape, np.nan), np.zeros((32, 2, 2 * pairs))
     for words in stream.words.transpose(0, 2, 1, 3).reshape(-1, 32, 2):
-        if 0 < (lane_bits := words[0, 0] >> 24) < 8:
+        if words[0, 0] < ZERO:
             for lane in np.flatnonzero(words[:, 1] >> 8 != NONE):
-                rebuilt[words[lane] >> 8 & NONE] = sums[lane : lane + 2 ** (lane_bits - 1)].sum(axis=0)
+                rebuilt[words[lane] >> 8 & NONE] = sums[
+                    lane : lane + max(1, 2 * int(words[0, 0] & 0xFF))
+                ].sum(axis=0)
             sums[:] = 0
         else:
             weights = np.where(words >> 27, (words >> 4).view(np.float32).astype(float) * stream.unit, 0)
             sums[np.arange(32), :, (words & 0xFF) @ [1, 256]] += weights
     assert_allclose(rebuilt, dense, rtol=1.1e-6)
+
+
+@given(seed=st.integers(0, 99), turns=st.integers(1, 12), banks=st.sampled_from([16, 32]))
+def test_accesses_that_can_avoid_all_bank_conflicts_do(seed, turns, banks):
+    rng, lane = np.random.default_rng(seed), np.tile(np.arange(banks), turns)
+    bank = np.concatenate([rng.permutation(banks) for _ in range(turns)])
+    turn = turns_by_banks(lane, bank, np.array([turns]), banks)
+    assert sorted(turn * banks + lane) == sorted(turn * banks + bank) == [*range(turns * banks)]
+
+
+def test_rows_with_the_same_columns_are_paired():
+    """The longest row, 0, fits row 1 best, but rows 1 and 2 belong together."""
+    columns = [range(9), range(7), range(7), [7, 8]]
+    row, column = np.repeat(range(4), [*map(len, columns)]), np.concatenate(columns)
+    pairs = row_blocks(row, column, np.ones(len(row)), 4, 2).rows
+    assert np.sort(pairs).tolist() == [[0, 3], [1, 2]]
 
 
 @given(seed=st.integers(0, 99), size=st.integers(1, 300), parts=st.integers(1, 5), warps=st.integers(1, 4))

@@ -1,6 +1,7 @@
 """The whole objective against the float64 reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,7 +46,9 @@ def prepared(device, supervision, output, deriv_weights=None):
     batch = NumeratorBatch.from_supervision(supervision, deriv_weights)
     objective = ChainObjective(OPTS, GRAPH, device, batch.num_sequences, batch.num_frames, batch.capacity)
     deriv, posteriors = (CuMatrix(device.array(np.full(output.shape, np.nan, np.float32))) for _ in range(2))
-    objective.run(device.array(batch.data), CuMatrix(output), deriv, posteriors)
+    objective.run(
+        device.array(batch.data), CuMatrix(output), deriv, lambda: objective.write_posteriors(posteriors)
+    )
     return ChainResult(*objective.totals, deriv.array, posteriors.array)
 
 
@@ -142,7 +145,8 @@ def test_a_captured_objective_serves_other_batches_from_a_dirty_workspace(back_e
     )
     output, deriv, posteriors = (CuMatrix(wide[start : start + 18, :PDFS]) for start in (0, 18, 36))
     before = back_end.to_host(wide)
-    replay = back_end.capture(lambda: objective.run(numerators, output, deriv, posteriors))
+    write = partial(objective.write_posteriors, posteriors)
+    replay = back_end.capture(lambda: objective.run(numerators, output, deriv, write))
     for supervision, batch in zip(supervisions, (first, second), strict=True):
         for array in workspace:
             array.view(np.uint8).fill(255)
@@ -160,6 +164,18 @@ def test_a_captured_objective_serves_other_batches_from_a_dirty_workspace(back_e
     assert_array_equal(back_end.to_host(wide)[:, PDFS:], before[:, PDFS:])
 
 
+def test_the_penalty_of_one_output_without_l2(back_end):
+    """A GPU reads an output again only where the derivative needs it."""
+    rng, opts = np.random.default_rng(0), replace(OPTS, l2_regularize=0)
+    supervision, output = random_supervision(rng, [5, 4], PDFS), random_output(rng, 10, PDFS).clip(-9, 9)
+    output[[1, 6], [3, 20]] = -40, 33
+    with_it, without = (
+        back_end.to_host(compute_chain_objf_and_deriv(each, GRAPH, supervision, back_end.array(output)).deriv)
+        for each in (opts, replace(opts, out_of_range_regularize=0))
+    )
+    assert_allclose(with_it - without, -0.01 * (output - output.clip(-30, 30)), atol=1e-7)
+
+
 def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
     rng, dtype = np.random.default_rng(4), BFLOAT16 if back_end.is_gpu else np.float32
     supervision, output = (
@@ -170,8 +186,8 @@ def test_either_matrix_alone_and_a_bfloat16_derivative(back_end):
     batch = NumeratorBatch.from_supervision(supervision)
     objective = ChainObjective(OPTS, GRAPH, back_end, 2, 4, batch.capacity)
     deriv, posteriors = (CuMatrix(back_end.array(np.ones((8, PDFS), kind))) for kind in (dtype, np.float32))
-    for matrices in ((deriv, None), (None, posteriors), (None, None)):
-        objective.run(back_end.array(batch.data), output, *matrices)
+    for wanted in ([deriv], [None, partial(objective.write_posteriors, posteriors)], [None]):
+        objective.run(back_end.array(batch.data), output, *wanted)
         assert float(objective.totals[0]) == float(expected.objf)
     assert_array_equal(back_end.to_host(deriv.array), back_end.to_host(expected.deriv).astype(dtype))
     assert_array_equal(back_end.to_host(posteriors.array), back_end.to_host(expected.xent_deriv))
@@ -195,7 +211,7 @@ def test_the_xent_objective_and_its_derivative(device, seed, padding, bf16):
     opts, graph = replace(OPTS, xent_regularize=0.1), DenominatorGraph(GRAPH.fst, pdfs)
     objective, dtype = ChainObjective(opts, graph, device, 3, 5, batch.capacity), np.dtype(np.float32)
     dtype = BFLOAT16 if bf16 and device.is_gpu else dtype
-    objective.run(device.array(batch.data), CuMatrix(device.array(output)), None, None)
+    objective.run(device.array(batch.data), CuMatrix(device.array(output)), None)
     for deriv in (None, CuMatrix(device.empty(output.shape, dtype))):
         objective.run_xent(CuMatrix(device.array(logits)), deriv, losses := device.empty(15))
         assert_allclose(device.to_host(losses), -(posteriors * log_probs).sum(axis=1), rtol=ATOL)
@@ -210,7 +226,7 @@ def test_the_xent_objective_of_more_pdfs_than_a_block_has_threads(device):
     batch = NumeratorBatch.from_supervision(Supervision.per_sequence([anything], [2], 300))
     opts, deriv = replace(OPTS, xent_regularize=1), CuMatrix(device.empty((2, 300)))
     objective = ChainObjective(opts, DenominatorGraph(anything, 300), device, 1, 2, batch.capacity)
-    objective.run(device.array(batch.data), output, None, None)
+    objective.run(device.array(batch.data), output, None)
     objective.run_xent(output, deriv, losses)  # whose softmax is the posteriors
     p = np.exp(device.to_host(output.array).astype(float))
     p /= p.sum(axis=1, keepdims=True)

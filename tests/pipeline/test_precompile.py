@@ -48,7 +48,7 @@ def run_a_recipe(folder):
     den_graph = DenominatorGraph.read(exp / "den.fst", model.tree.num_pdfs)
     states = den_graph.factored.num_states + -den_graph.factored.num_states % den_shared.PADDING
     _, (pairs, _), _ = den_shared._arrange(den_graph.factored, den_shared.Shape(1, 128, 2, states, 128))
-    den_shared.arc_stream(pairs, 4, 32)
+    den_shared.arc_stream(pairs, 4, 32, 2)
     for lookahead in (False, True):
         graph, settings = exp / f"graph_{lookahead}", GraphOptions(lookahead=lookahead)
         make_graph(

@@ -13,12 +13,12 @@
 
 struct ArcStream {
   const uint4* words;
-  const int* offsets;  // each warp's first step
+  const int* offsets;  // each warp's first step; it has one or more whole batches
   float unit;          // what a decoded weight is multiplied by
   int resident_warps;  // so many warps' streams are copied to shared memory
 };
 
-constexpr unsigned NONE = 0xffff;
+constexpr unsigned NONE = 0xffff, ZERO = 7 << 24;
 
 // The address `BYTES` times the low or HIGH half of `word` past `base`, in one instruction.
 template <unsigned BYTES, bool HIGH = false>
@@ -41,27 +41,30 @@ struct RowPair {
   }
 
   __device__ __forceinline__ void finish(unsigned low, unsigned high, float* product) {
-    for (unsigned other = (1u << (low >> 24)) / 4; __any_sync(FULL_MASK, other); other /= 2) {
+#pragma unroll 1
+    for (unsigned other = low & 0xff; __any_sync(FULL_MASK, other); other /= 2) {
       FOR_SEQUENCES(j) {
         first[j] += __shfl_xor_sync(FULL_MASK, first[j], other);
         second[j] += __shfl_xor_sync(FULL_MASK, second[j], other);
       }
     }
-    if (high >> 8 != NONE) store(indexed<BYTES>(product, low >> 8), first), store(indexed<BYTES>(product, high >> 8), second);
+    auto row = [&](unsigned word) { return reinterpret_cast<float*>(reinterpret_cast<char*>(product) + word / (256 / BYTES)); };
+    if (high < NONE << 8) store(row(low), first), store(row(high), second);
     FOR_SEQUENCES(j) first[j] = second[j] = 0;
   }
 };
 
-// One warp's view of a matrix. The whole block must construct it, and must call `multiply`.
+// One warp's view of a matrix. The whole block must construct it.
 struct WarpStream {
   const ArcStream& stream;
   uint4* shared;
   int first, steps;
   bool resident;
+  uint4 even[DEPTH];  // the batches take turns with those of `odd`
 
   __device__ WarpStream(const ArcStream& stream, uint4* shared) : stream(stream), shared(shared) {
     const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP_SIZE, 0);  // so that the compiler knows it is uniform
-    first = stream.offsets[warp] * WARP_SIZE, steps = stream.offsets[warp + 1] - stream.offsets[warp];
+    first = stream.offsets[warp] * WARP_SIZE + threadIdx.x % WARP_SIZE, steps = stream.offsets[warp + 1] - stream.offsets[warp];
     resident = warp < stream.resident_warps;
 #pragma unroll 4
     for (int i = threadIdx.x; i < stream.offsets[stream.resident_warps] * WARP_SIZE; i += blockDim.x)
@@ -69,27 +72,24 @@ struct WarpStream {
     __syncthreads();
   }
 
-  // product = matrix * vector, both [state, sequence]. It touches them only after a barrier of its own.
-  __device__ __forceinline__ void multiply(float* vector, float* product) const {
-    uint4 batch[DEPTH];
-    const int idle = steps ? DEPTH - 1 - (steps - 1) % DEPTH : DEPTH;  // steps of zeros ahead of the stream fill its first batch
-    const int start = first - idle * WARP_SIZE + int(threadIdx.x % WARP_SIZE);
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      batch[d] = uint4{};
-      if (d >= idle && resident)
-        batch[d] = shared[start + d * WARP_SIZE];
-      else if (d >= idle)
-        batch[d] = stream.words[start + d * WARP_SIZE];
+  // Asks for the first batch. It comes before each `multiply`.
+  __device__ __forceinline__ void start() {
+    if (resident) {
+      FOR(d, DEPTH) even[d] = shared[first + d * WARP_SIZE];
+    } else {
+      FOR(d, DEPTH) even[d] = stream.words[first + d * WARP_SIZE];
     }
-    __syncthreads();
-    if (resident)  // two copies of the loop, so that each knows its address space
-      run(batch, shared + start, vector, product);
-    else
-      run(batch, stream.words + start, vector, product);
   }
 
-  __device__ __forceinline__ void run(uint4 (&even)[DEPTH], const uint4* next, float* vector, float* product) const {
+  // This warp's rows of product = matrix * vector, both [state, sequence].
+  __device__ __forceinline__ void multiply(float* vector, float* product) {
+    if (resident)  // two copies of the loop, so that each knows its address space
+      run(shared + first, vector, product);
+    else
+      run(stream.words + first, vector, product);
+  }
+
+  __device__ __forceinline__ void run(const uint4* next, float* vector, float* product) {
     RowPair sums;
     uint4 odd[DEPTH] = {};
 #pragma unroll 1
@@ -119,7 +119,7 @@ struct WarpStream {
       const uint4& w = batch[d];
       sums.add(w.x, w.y, stream.unit, x[d]);
       sums.add(w.z, w.w, stream.unit, y[d]);
-      if (__any_sync(FULL_MASK, w.z - (1 << 24) < 7 << 24)) sums.finish(w.z, w.w, product);
+      if (__any_sync(FULL_MASK, w.z < ZERO)) sums.finish(w.z, w.w, product);
     }
   }
 };
