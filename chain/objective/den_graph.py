@@ -50,6 +50,13 @@ class FactoredGraph:
     def num_states(self) -> int:
         return len(self.initial)
 
+    @property
+    def entering(self) -> np.ndarray:
+        """W initial"""
+        return np.bincount(
+            self.dest, self.weight.astype(np.float64) * self.initial[self.source], self.num_states
+        )
+
     def reordered(self, order: np.ndarray) -> FactoredGraph:
         """The graph whose state i is `order[i]`. The number `num_states` stands for a state with no mass."""
         position = np.empty(self.num_states + 1, np.int32)

@@ -126,13 +126,10 @@ def _kernel(name: str, deriv: str = "float") -> Kernel:
 def _layout(graph: FactoredGraph, device: Device, parts: int) -> Layout:
     size = graph.num_states
     graph = graph.reordered(np.arange(size + 1))
-    entering = np.bincount(
-        graph.dest, graph.weight.astype(np.float64) * graph.initial[graph.source], size + 1
-    )
     copies = Rows(
         np.stack([np.arange(size + 1), graph.original], axis=1),
         np.stack([graph.entry_pdf, graph.loop_pdf], axis=1),
-        np.stack([graph.loop_weight, graph.initial, entering], axis=1, dtype=np.float32),
+        np.stack([graph.loop_weight, graph.initial, graph.entering], axis=1, dtype=np.float32),
     )
     forward = row_blocks(graph.dest, graph.source, graph.weight, size, ROWS)
 

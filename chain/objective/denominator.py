@@ -58,16 +58,13 @@ class DenominatorComputation:
         self._output = output = CuMatrix(nnet_output)
         self._device = device = output.device
         frames = count_frames(output, graph, num_sequences)
-        with device.selected():
-            if lengths is None:
-                self._lengths = _full_lengths(device, num_sequences, frames)
-            else:
-                self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
-            leak = float(opts.leaky_hmm_coefficient)
-            self._sums = device.empty((2, num_sequences), np.float64)
-            self._pass = denominator_pass(
-                graph, leak, device, BatchShape(num_sequences, frames), self._sums, device.empty
-            )
+        if lengths is None:
+            self._lengths = _full_lengths(device, num_sequences, frames)
+        else:
+            self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
+        leak, batch = float(opts.leaky_hmm_coefficient), BatchShape(num_sequences, frames)
+        self._sums = device.empty((2, num_sequences), np.float64)
+        self._pass = denominator_pass(graph, leak, device, batch, self._sums, device.empty)
         self._has_run = False
 
     def forward(self) -> Array:

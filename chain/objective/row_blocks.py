@@ -44,12 +44,13 @@ def blocked_graph(graph: FactoredGraph, block_rows: int) -> BlockedGraph:
         rows=np.arange(size, dtype=np.int32).reshape(forward.rows.shape),
         columns=np.argsort(order).astype(np.int32)[forward.columns],
     )
-    entering = np.bincount(graph.dest, graph.weight.astype(np.float64) * graph.initial[graph.source], size)
     return BlockedGraph(
         forward,
         row_blocks(graph.source, graph.dest, graph.weight, size, block_rows),
         np.stack([graph.entry_pdf, graph.loop_pdf], axis=1),
-        np.stack([graph.loop_weight, graph.initial, entering, np.zeros(size)], axis=1, dtype=np.float32),
+        np.stack(
+            [graph.loop_weight, graph.initial, graph.entering, np.zeros(size)], axis=1, dtype=np.float32
+        ),
     )
 
 
