@@ -11,7 +11,7 @@ import numpy as np
 
 from chain.errors import DataError
 from chain.fst.fst_batch import FstBatch
-from chain.io.fst import ARC
+from chain.io.fst import ARC, COMPACT_HEADER_BYTES, Fst
 from chain.supervision.supervision import Supervision
 from cudamatrix.jit import jit
 
@@ -23,7 +23,7 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
     """One graph for each sequence, of either kind of supervision."""
     if supervision.is_end_to_end or supervision.num_sequences == 1:
         return supervision.graphs
-    fst, count = supervision.graphs[0], supervision.num_sequences
+    fst, count = _merged_graph(supervision), supervision.num_sequences
     arcs, times = words_of(fst.arcs), np.zeros(fst.num_states, np.int32)
     joints = np.arange(count + 1, dtype=np.int32) * supervision.frames_per_sequence
     is_timed = len(arcs) > 0 and _find_times(fst.offsets, arcs, times) and times[-1] == joints[-1]
@@ -38,9 +38,55 @@ def sequence_graphs(supervision: Supervision) -> FstBatch:
     return FstBatch(parts[0], parts[1], parts[2].ravel().view(ARC), parts[3])
 
 
+def _merged_graph(supervision: Supervision) -> Fst:
+    """`supervision.fst`, in one call where all is well.
+
+    Its own parser must do without Numba. That takes dozens of NumPy's calls, and threads that hand the GIL
+    over at each cannot keep up with a small network's steps.
+    """
+    for file in supervision.unparsed:
+        start, size = np.frombuffer(file, "<i8", 2, COMPACT_HEADER_BYTES - 24).tolist()
+        body = np.frombuffer(file[COMPACT_HEADER_BYTES:], np.int32)
+        offsets, final = np.empty(size + 1, np.int64), np.empty(size, np.float32)
+        arcs = np.empty((len(body) - size - 1) // 3, ARC)
+        if start == 0 < size and _unpack(body, supervision.label_dim, offsets, words_of(arcs), final):
+            return Fst(0, offsets, arcs[: offsets[-1]], final)
+    return supervision.graphs[0]
+
+
 def words_of(arcs: np.ndarray) -> np.ndarray:
     """`ARC` [A] as int32 [A, 4]; a view, if they are contiguous."""
     return np.ascontiguousarray(arcs).view(np.int32).reshape(-1, 4)
+
+
+@jit()
+def _unpack(
+    body: np.ndarray, label_dim: int, offsets: np.ndarray, arcs: np.ndarray, final: np.ndarray
+) -> bool:
+    """Fill in an `Fst`'s arrays from a compact acceptor's body. False if anything is amiss."""
+    size, count = len(final), 0
+    elements, costs = body[size + 1 :], body[size + 1 :].view(np.float32)
+    is_sound = body[0] == 0
+    for state in range(size):
+        offsets[state], final[state] = count, np.inf
+        if not (is_sound and body[state] <= body[state + 1] <= len(arcs)):
+            return False
+        for at in range(3 * body[state], 3 * body[state + 1], 3):
+            label, dest = elements[at], elements[at + 2]
+            is_sound &= costs[at + 1] > -np.inf
+            if label == -1:
+                final[state] = costs[at + 1]
+                continue
+            is_sound &= (label >= 0) & (label <= label_dim) & (dest >= 0) & (dest < size)
+            arcs[count, 0], arcs[count, 1], arcs[count, 2], arcs[count, 3] = (
+                label,
+                label,
+                elements[at + 1],
+                dest,
+            )
+            count += 1
+    offsets[size] = count
+    return is_sound
 
 
 @jit()

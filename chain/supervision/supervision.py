@@ -124,6 +124,11 @@ class Supervision:
         """`e2e_fsts`, or `fst` alone."""
         return _parse([self])
 
+    @property
+    def unparsed(self) -> list[bytes]:
+        """The graphs as `read_compact_bytes` gave them, if they came from a binary file."""
+        return _unparsed([self])
+
     @classmethod
     def read(cls, reader: Reader) -> Supervision:
         weight, num_sequences, frames, label_dim, is_end_to_end = _read_header(reader)

@@ -16,7 +16,8 @@ from chain import (
     Supervision,
     compute_chain_objf_and_deriv,
 )
-from chain.io.fst import Fst
+from chain.io.fst import COMPACT_HEADER_BYTES, Fst
+from chain.io.stream import Reader, to_bytes
 from chain.objective import numerator_batch
 from chain.objective.batch_shape import BatchShape
 from chain.objective.eager import ChainResult, EagerObjective, Head, make_head
@@ -284,6 +285,30 @@ def test_the_copies_at_a_joint_may_be_in_any_order_but_must_cost_alike(last_cost
     else:
         with pytest.raises(ChainError, match="not 2 graphs"):
             sequence_graphs(supervision)
+
+
+@settings(max_examples=100)
+@given(
+    seed=st.integers(0, 99), word=st.integers(0, 999), value=st.sampled_from([None, -1, 0, 2, 99, -(2**23)])
+)
+def test_a_stored_merged_graph_is_split_as_a_parsed_one_is(seed, word, value):
+    """Also with one word of it damaged; -2^23 is minus infinity."""
+    rng = np.random.default_rng(seed)
+    parts = [Supervision.constrained(random_constrained(rng, 3, PDFS), 3, PDFS) for _ in range(2)]
+    stored = Supervision.read(Reader.from_bytes(to_bytes(merge_supervision(parts).write)))
+    (file,) = stored.unparsed
+    body = np.frombuffer(file[COMPACT_HEADER_BYTES:], np.int32).copy()
+    if value is not None and word % len(body) != stored.fst.num_states:  # that one gives the file's length
+        body[word % len(body)] = value
+    stored = replace(stored, _graphs=[file[:COMPACT_HEADER_BYTES] + body.tobytes()])
+
+    def outcome(supervision):
+        try:
+            return [array.tobytes() for array in vars(sequence_graphs(supervision())).values()]
+        except ChainError as error:
+            return str(error)
+
+    assert outcome(lambda: stored) == outcome(lambda: replace(stored, _graphs=stored.graphs))
 
 
 def chain_of(labels, **changes):
