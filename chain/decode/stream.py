@@ -6,7 +6,7 @@ shorter the pause. Speech that goes on too long is cut between two words, and se
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -46,13 +46,17 @@ class Decoder:
 
     @classmethod
     def open(cls, model: Model, graph_dir: Path | None, given: Mapping[str, str] | None = None) -> "Decoder":
-        """The graph, and the options of the weights and the search that are not `given`, are the model's."""
+        """The graph, and the options of the weights and the search that are not `given`, are the model's.
+
+        But a narrow lattice beam is widened, since it only makes words seem sure.
+        """
         experiment, given = model.experiment, dict(given or {})
         weights, search = with_options(WeightOptions(), given), with_options(SearchOptions(), given)
         try:
             search = with_options(search, (experiment.vosk_settings or {}) | given)
         except OptionError as error:
             raise OptionError(f"{experiment.directory}/conf/model.conf: {error}") from None
+        search = replace(search, lattice_beam=max(search.lattice_beam, SearchOptions().lattice_beam))
         graph = GraphDir.read(graph_dir or experiment.path("graph"), experiment)
         if path := graph.second_passes.get("rnnlm"):
             logger.warning("%s/ is not used, so Vosk may make fewer errors", path)

@@ -232,6 +232,18 @@ def test_a_live_stream_is_answered_before_it_ends(model, tone_data):
         assert process.wait() == 0
 
 
+def test_a_narrow_lattice_beam_does_not_make_words_sure(tones, tone_data, tmp_path):
+    samples, confidences = joined(tone_data, 0.3)[0], []
+    samples = (samples + np.random.default_rng(0).normal(0, 0.2, len(samples))).clip(-1, 1)
+    for beam in (0, 8):
+        folder = tmp_path / str(beam)
+        assert chain_export([f"--lattice-beam={beam}", *map(str, (tones.exp, tones.graph, folder))]) == 0
+        words = Recognizer(folder, use_gpu="no").transcribe(samples, sample_rate=RATE)
+        confidences.append([word.confidence for word in words])
+    assert confidences[0] == confidences[1]
+    assert min(confidences[0]) < 0.99
+
+
 @pytest.mark.parametrize(
     "name", ["am/final.mdl", "conf/mfcc.conf", "conf/model.conf", "graph/HCLG.fst", "graph/words.txt"]
 )
