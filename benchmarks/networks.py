@@ -33,14 +33,14 @@ def _plain(dim: int, bottleneck: int, layers: int, small: int) -> str:
     return _xconfig(hidden, dim, small, l2, 0.002)
 
 
-def _convolutional() -> str:
+def _convolutional(*, masks: bool) -> str:
     l2, height = "l2-regularize=0.009", 40
     hidden = [
         "idct-layer name=idct dim=40 cepstral-lifter=22 affine-transform-file=idct.mat",
         "batchnorm-component name=batchnorm0",
         "spec-augment-layer name=masks freq-max-proportion=0.5 time-zeroed-proportion=0.2 "
         "time-mask-max-frames=20",
-    ]
+    ][: 2 + masks]
     for number, (filters, stride) in enumerate(
         [(48, 1), (48, 1), (64, 2), (64, 1), (64, 2), (128, 2)], start=1
     ):
@@ -58,5 +58,6 @@ def _convolutional() -> str:
 NETWORKS = {
     "20M": Network("large", _plain(1536, 160, 16, 256)),
     "5M": Network("medium", _plain(768, 96, 12, 192)),
-    "cnn": Network("medium", _convolutional()),
+    "cnn": Network("medium", _convolutional(masks=True)),
+    "cnn-unmasked": Network("medium", _convolutional(masks=False)),
 }
