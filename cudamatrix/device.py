@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias
 
@@ -113,14 +113,14 @@ class Device:
         """
         return nullcontext()
 
-    def side_stream(self, index: int, after: Event | None = None) -> AbstractContextManager[Any]:
+    def side_stream(self, name: Hashable, after: Event | None = None) -> AbstractContextManager[Any]:
         """A context whose work follows what the current stream holds now, and overlaps what it gets later.
 
         Given an earlier `event`, it follows only that. In a capture, side streams give way to the main one.
         """
         return nullcontext()
 
-    def join(self, index: int) -> None:
+    def join(self, name: Hashable) -> None:
         """Make the current stream wait for a side stream. Does nothing if that has not been entered."""
 
     def capture(self, function: Callable[[], object]) -> Callable[[], object]:

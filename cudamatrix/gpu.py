@@ -7,7 +7,7 @@ import importlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -57,8 +57,8 @@ class Gpu(Device):
         stream = functools.partial(cupy.cuda.Stream, non_blocking=True)
         with self.selected():
             self._staging_stream, self._capture_stream = stream(), stream(priority=-1)
-        self._streams: dict[int, Any] = defaultdict(stream)
-        self._entered: set[int] = set()
+        self._streams: dict[Hashable, Any] = defaultdict(stream)
+        self._entered: set[Hashable] = set()
 
     def array(self, host: ArrayLike) -> Array:
         host = np.asarray(host, order="C")
@@ -132,16 +132,16 @@ class Gpu(Device):
         return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     @contextmanager
-    def side_stream(self, index: int, after: Event | None = None) -> Iterator[None]:
-        stream = self._streams[index]
+    def side_stream(self, name: Hashable, after: Event | None = None) -> Iterator[None]:
+        stream = self._streams[name]
         stream.wait_event(after or self.event())
-        self._entered.add(index)
+        self._entered.add(name)
         with stream:
             yield
 
-    def join(self, index: int) -> None:
-        if index in self._entered:
-            with self._streams[index]:
+    def join(self, name: Hashable) -> None:
+        if name in self._entered:
+            with self._streams[name]:
                 event = self.event()
             cupy.cuda.get_current_stream().wait_event(event)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from chain.nnet.controls import Controls
 from chain.nnet.device_nnet import DeviceNnet
-from chain.nnet.executor import NUM_SIDE_STREAMS, Launch
+from chain.nnet.executor import Launch
 from chain.nnet.natural_gradient import NaturalGradient
 from chain.nnet.ops.orthonormal import ConstrainOrthonormal
 from chain.nnet.ops.precondition import Precondition
@@ -17,9 +17,6 @@ from chain.nnet.ops.preconditioner import FindScales, Kind, Refresh
 from chain.nnet.ops.update import LAYER_LIMITS, Update
 from chain.nnet.statistics import RELU_DECAY
 from cudamatrix.device import Array
-
-_STREAMS = {kind: NUM_SIDE_STREAMS + kind.value for kind in Kind}  # apart from those of operations
-_ASIDE = NUM_SIDE_STREAMS + len(Kind)
 
 
 class Leftovers(NamedTuple):
@@ -87,22 +84,22 @@ class Updater:
         for kind in Kind if leftovers.correlate else ():
             self._measure(leftovers, kind)
             if kind in leftovers.correlate:
-                with device.side_stream(_STREAMS[kind]):
+                with device.side_stream(kind):
                     self._refresh[kind].solve()
         leftovers.find_gradients()
-        with device.side_stream(_ASIDE):
+        with device.side_stream("aside"):
             for kind in () if leftovers.correlate else Kind:
                 self._measure(leftovers, kind)
         self._precondition()
-        device.join(_ASIDE)
-        with device.side_stream(_ASIDE):
+        device.join("aside")
+        with device.side_stream("aside"):
             self._install(leftovers)
         self._update()
         if constrain:
             self._constrain()
         if not device.is_gpu:  # there the steps pack what they change
             self._network.pack_weights()
-        device.join(_ASIDE)
+        device.join("aside")
 
     def _measure(self, leftovers: Leftovers, kind: Kind) -> None:
         if kind is Kind.FRAMES:
@@ -114,7 +111,7 @@ class Updater:
 
     def _install(self, leftovers: Leftovers) -> None:
         for kind in leftovers.correlate:
-            self._network.device.join(_STREAMS[kind])
+            self._network.device.join(kind)
             self._refresh[kind].install()
         if Kind.FRAMES in leftovers.correlate:
             self.pack_directions()

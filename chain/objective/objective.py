@@ -21,7 +21,6 @@ from cudamatrix.errors import ShapeError
 from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
-NUMERATOR_STREAM = 7
 SOURCE = KERNELS / "totals.cu"
 
 
@@ -69,20 +68,20 @@ class ChainObjective:
         """
         check_matrices(self._graph, self._shape, output, deriv)
         parts = sections(numerators, *self._shape[:2])
-        with self._device.side_stream(NUMERATOR_STREAM):
+        with self._device.side_stream("numerators"):
             self._numerator.run(numerators, parts.lengths, output, crowded=True)
         self._denominator.forward(output, parts.lengths)
-        self._device.join(NUMERATOR_STREAM)
+        self._device.join("numerators")
         add_up(self._numerator, self._sums, self._opts.l2_regularize, self.scales, self.totals)
         scaled = self._device.event()
         if deriv is not None:
             penalties = self._opts.l2_regularize, self._opts.out_of_range_regularize
             target = Derivative(deriv, self.scales, self._numerator, parts.deriv_weights, *penalties)
             self._denominator.backward(output, parts.lengths, target)
-        with self._device.side_stream(NUMERATOR_STREAM, after=scaled):  # queued later, so as to start later
+        with self._device.side_stream("numerators", after=scaled):  # queued later, so as to start later
             for work in beside:
                 work()
-        self._device.join(NUMERATOR_STREAM)
+        self._device.join("numerators")
 
     def write_posteriors(self, posteriors: CuMatrix) -> None:
         """The numerators' occupancies times the weight, without derivative weights; float32."""

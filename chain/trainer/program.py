@@ -25,7 +25,6 @@ from cudamatrix.kernel import load_kernel
 
 OUTPUT, XENT_OUTPUT = "output", "output-xent"
 TOTALS = ("objf", "l2_term", "weight", "dropped", "xent_objf")
-_TOTALS_STREAM = 8
 
 
 class Shape(NamedTuple):
@@ -116,11 +115,11 @@ class Program:
         """
 
         def launch() -> None:
-            with self._device.side_stream(_TOTALS_STREAM):
+            with self._device.side_stream("totals"):
                 if totals is not None:
                     self.add_to_totals(totals)
             self._updater.update(self._leftovers(due), constrain=constrain)
-            self._device.join(_TOTALS_STREAM)
+            self._device.join("totals")
 
         if (key := (due, totals is None, constrain)) not in self._updates:
             self._updates[key] = self._device.capture(launch)
