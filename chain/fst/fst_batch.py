@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from chain.errors import FormatError
-from chain.io.fst import ARC, COMPACT_HEADER_BYTES, Fst, offsets_of
+from chain.io.fst import ARC, Fst, offsets_of, split_compact
 from chain.io.stream import Reader
-
-_START_AND_STATES = struct.Struct("<qq")
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,17 +64,14 @@ class FstBatch(Sequence[Fst]):
     @classmethod
     def from_compact(cls, files: Sequence[bytes], name: str) -> FstBatch:
         """Parse the results of `read_compact_bytes` all at once. `name` stands for them in errors."""
-        headers = [_START_AND_STATES.unpack_from(file, COMPACT_HEADER_BYTES - 24) for file in files]
-        if any(start != 0 or size == 0 for start, size in headers):
+        parts = [*map(split_compact, files)]
+        if any(start != 0 or size == 0 for start, size, _ in parts):
             return cls.from_fsts([Fst.read(Reader.from_bytes(file, name)) for file in files])
-        bodies = [
-            (memoryview(file)[COMPACT_HEADER_BYTES:], 4 * n + 4)
-            for file, (_, n) in zip(files, headers, strict=True)
-        ]
+        bodies = [(body, 4 * size + 4) for _, size, body in parts]
         firsts = np.frombuffer(b"".join([body[:split] for body, split in bodies]), "<u4").astype(np.int64)
         elements = np.frombuffer(b"".join([body[split:] for body, split in bodies]), "<i4").reshape(-1, 3)
 
-        sizes = np.array([size for _, size in headers])
+        sizes = np.array([size for _, size, _ in parts])
         state_offsets = offsets_of(sizes)
         list_starts = state_offsets[:-1] + np.arange(len(files))  # each FST has one more offset than states
         counts = np.delete(np.diff(firsts), list_starts[1:] - 1)

@@ -209,11 +209,14 @@ def write_header(
 
 
 def read_compact_bytes(reader: Reader) -> bytes:
-    """One binary compact_acceptor, unparsed: only its length is checked.
-
-    After `COMPACT_HEADER_BYTES`, of which the last 24 are int64 start, states and arcs, comes the body.
-    """
+    """One binary compact_acceptor, unparsed: only its length is checked."""
     return reader.raw(peek_compact_size(reader))
+
+
+def split_compact(file: bytes) -> tuple[int, int, memoryview]:
+    """The start, the number of states and the body of what `read_compact_bytes` gave."""
+    _, _, start, num_states, _ = _COMPACT_HEADER.unpack_from(file)
+    return start, num_states, memoryview(file)[COMPACT_HEADER_BYTES:]
 
 
 def peek_compact_size(reader: Reader, ahead: int = 0) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from chain.errors import DataError
 from chain.fst.fst_batch import FstBatch
-from chain.io.fst import ARC, COMPACT_HEADER_BYTES, Fst
+from chain.io.fst import ARC, Fst, split_compact
 from chain.supervision.supervision import Supervision
 from cudamatrix.jit import jit
 
@@ -45,8 +45,8 @@ def _merged_graph(supervision: Supervision) -> Fst:
     over at each cannot keep up with a small network's steps.
     """
     for file in supervision.unparsed:
-        start, size = np.frombuffer(file, "<i8", 2, COMPACT_HEADER_BYTES - 24).tolist()
-        body = np.frombuffer(file[COMPACT_HEADER_BYTES:], np.int32)
+        start, size, rest = split_compact(file)
+        body = np.frombuffer(rest, np.int32)
         offsets, final = np.empty(size + 1, np.int64), np.empty(size, np.float32)
         arcs = np.empty((len(body) - size - 1) // 3, ARC)
         if start == 0 < size and _unpack(body, supervision.label_dim, offsets, words_of(arcs), final):
