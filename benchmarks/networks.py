@@ -6,6 +6,7 @@ from typing import NamedTuple
 class Network(NamedTuple):
     graph: str  # whose pdfs it predicts
     xconfig: str
+    checked_as: str | None = None  # with random masks, Kaldi's own seeds differ too much to compare with
 
 
 def _tdnnf(dim: int, bottleneck: int, strides: list[int], first: int, more: str) -> list[str]:
@@ -38,9 +39,12 @@ def _convolutional(*, masks: bool) -> str:
     hidden = [
         "idct-layer name=idct dim=40 cepstral-lifter=22 affine-transform-file=idct.mat",
         "batchnorm-component name=batchnorm0",
-        "spec-augment-layer name=masks freq-max-proportion=0.5 time-zeroed-proportion=0.2 "
-        "time-mask-max-frames=20",
-    ][: 2 + masks]
+    ]
+    if masks:
+        hidden.append(
+            "spec-augment-layer name=masks freq-max-proportion=0.5 time-zeroed-proportion=0.2 "
+            "time-mask-max-frames=20"
+        )
     for number, (filters, stride) in enumerate(
         [(48, 1), (48, 1), (64, 2), (64, 1), (64, 2), (128, 2)], start=1
     ):
@@ -58,6 +62,6 @@ def _convolutional(*, masks: bool) -> str:
 NETWORKS = {
     "20M": Network("large", _plain(1536, 160, 16, 256)),
     "5M": Network("medium", _plain(768, 96, 12, 192)),
-    "cnn": Network("medium", _convolutional(masks=True)),
+    "cnn": Network("medium", _convolutional(masks=True), checked_as="cnn-unmasked"),
     "cnn-unmasked": Network("medium", _convolutional(masks=False)),
 }

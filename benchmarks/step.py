@@ -42,7 +42,6 @@ INTERVAL, OUR_INTERVALS, KALDI_INTERVALS = 40, 11, 3
 SUBSAMPLING = 3
 LEARNING_RATE = 0.00045  # with which each job of Kaldi's LibriSpeech recipe starts its network
 TOLERANCE = 0.05  # of our objective from Kaldi's; the precisions differ, and Kaldi's update is random
-_CHECKED_AS = {"cnn": "cnn-unmasked"}  # with random masks, Kaldi's own seeds differ by more than that
 
 _OPTIONS = (
     "--leaky-hmm-coefficient=0.1",
@@ -149,7 +148,7 @@ def network(
     setup: Setup, name: str = "20M", seed: int = 0, learning_rate: float | None = LEARNING_RATE
 ) -> Nnet:
     """None leaves the rates of a new network, at which the objective has spikes, in Kaldi too."""
-    graph, xconfig = NETWORKS[name]
+    graph, xconfig, _ = NETWORKS[name]
     num_pdfs = read_graph(setup.graphs.path(graph, "den.fst")).num_pdfs
     nnet = nnet_from_xconfig(xconfig, seed, variables={"num_targets": num_pdfs})
     if learning_rate is not None:
@@ -186,7 +185,7 @@ def largest_gap(ours: Run, reference: Run) -> float:
 def step(name: str, num_sequences: int, precision: str, setup: Setup) -> Result:
     timed, checked = (
         (our_run(each, num_sequences, setup, precision), _kaldi_run(each, num_sequences, setup))
-        for each in (name, _CHECKED_AS.get(name, name))
+        for each in (name, NETWORKS[name].checked_as or name)
     )
     result = replace(_timed(*timed), error=_checked(*checked))
     limit_ms = num_sequences * _flops_of_a_sequence(network(setup, name)) / setup.flops_per_ms
