@@ -2,6 +2,7 @@
 // memory, with the 16-byte pieces of each row permuted so that a column's lie in different banks.
 #pragma once
 #include "mma.cuh"
+#include "pairs.cuh"
 
 constexpr int BOX = 64, GROUP_THREADS = 4 * WARP_SIZE;
 
@@ -14,16 +15,33 @@ struct __align__(64) TensorMap {
   unsigned long long opaque[16];
 };
 
-// Counts the bytes of one load after another. The nth is waited for by the parity of n.
+// Counts threads and the bytes of their loads, round after round. The nth round is waited for by the parity of n.
 struct __align__(8) Arrival {
   unsigned long long state;
 };
 
 #ifdef __CUDA_ARCH__
 
-// A barrier must follow before other threads use it.
-__device__ __forceinline__ void set_up(Arrival& arrival) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&arrival)) : "memory");
+// A warpgroup sets how many registers its threads have. What one gives up, others can take.
+template <int COUNT, bool MORE>
+__device__ __forceinline__ void set_registers() {
+  if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// For so many calls of `arrive` or `expect_boxes` a round. A barrier must follow before other threads use it.
+__device__ __forceinline__ void set_up(Arrival& arrival, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&arrival)), "r"(count) : "memory");
+}
+
+__device__ __forceinline__ void arrive(Arrival& arrival) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&arrival)) : "memory");
+}
+
+// The same, in that block of the pair.
+__device__ __forceinline__ void arrive(Arrival& arrival, int block) {
+  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(shared_address(&arrival)), "r"(block) : "memory");
 }
 
 // One thread of each block calls this for a map that the host copied to global memory. A barrier must follow before
@@ -32,25 +50,32 @@ __device__ __forceinline__ void acquire(const TensorMap& map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(&map) : "memory");
 }
 
+__device__ __forceinline__ void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Comes before a load's calls of `load_box`.
 __device__ __forceinline__ void expect_boxes(Arrival& arrival, int count) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&arrival)), "r"(count * int(sizeof(Box))) : "memory");
 }
 
+// What is COMMON comes to the same place in both blocks of a pair, and is read from the L2 cache once.
+template <bool COMMON = false>
 __device__ __forceinline__ void load_box(Box& box, const TensorMap& map, int row, int col, Arrival& arrival) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(shared_address(&box)), "l"(&map), "r"(col), "r"(row), "r"(shared_address(&arrival)) : "memory");
+#define LOAD "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(shared_address(&box)), "l"(&map), "r"(col), "r"(row), "r"(shared_address(&arrival))
+  if constexpr (COMMON && CLUSTER_SIZE > 1) asm volatile(LOAD ".multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;" ::OPERANDS : "memory");
+  else asm volatile(LOAD " [%0], [%1, {%2, %3}], [%4];" ::OPERANDS : "memory");
+#undef LOAD
+#undef OPERANDS
 }
 
-__device__ __forceinline__ void await_load(Arrival& arrival, int n) {
+__device__ __forceinline__ void await_round(Arrival& arrival, int n) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                ::"r"(shared_address(&arrival)), "r"(n & 1) : "memory");
 }
 
-// Each thread that has written a box calls this, and then one of them may store it. It waits for the warpgroup.
-__device__ __forceinline__ void finish_box() {
-  asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + threadIdx.x / GROUP_THREADS) : "memory");
-}
+// Each thread that has read or written a box calls this before it hands the box to the copy engine. Otherwise its arrival
+// may overtake even a read, unless it has used what it read.
+__device__ __forceinline__ void finish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ __forceinline__ void store_box(const Box& box, const TensorMap& map, int row, int col) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
@@ -114,28 +139,34 @@ __device__ __forceinline__ bf16* fragment(Box& box, int step) {
   return &box.elements[8 * (K_MAJOR ? m : k) + lane % 8][8 * ((K_MAJOR ? k : m) ^ lane % 8)];
 }
 
-// SIZE buffers that all WARPS of a block read in turn. The last warp to leave a buffer refills it, so none waits to.
-template <int SIZE, int WARPS>
+// Up to SIZE buffers that one thread fills and WARPS others read, in turn. That thread has a warp to itself, since it takes
+// hundreds of cycles to start a buffer's copies. If the buffers get COMMON loads, they wait for the readers of both blocks.
+template <int SIZE, int WARPS, bool COMMON = false>
 struct Ring {
-  Arrival arrivals[SIZE];
-  unsigned departures[SIZE];
+  static constexpr int BLOCKS = COMMON ? CLUSTER_SIZE : 1;
+  Arrival filled[SIZE], emptied[SIZE];
 
-  // `load(item, stage, arrival)` starts an item's copies, if there is such an item. A barrier must follow.
-  template <typename Load>
-  __device__ __forceinline__ void start(Load load) {
-    for (int stage = 0; threadIdx.x == 0 && stage < SIZE; ++stage)
-      set_up(arrivals[stage]), departures[stage] = 0, load(stage, stage, arrivals[stage]);
+  // One thread calls this, and then all call `sync_pair`.
+  __device__ __forceinline__ void start() { FOR(stage, SIZE) set_up(filled[stage], 1), set_up(emptied[stage], WARPS * BLOCKS); }
+
+  // Calls `load(item, stage, arrival)` for each of `count` items, and `unload(item, stage)` once it has been read.
+  // It returns only after the last, so that a block outlives what the other sends to it.
+  template <typename Load, typename Unload>
+  __device__ __forceinline__ void fill(int count, int size, Load load, Unload unload) {
+    for (int item = 0, stage = 0, round = 0; item < count + size; ++item) {
+      if (round) await_round(emptied[stage], round - 1), unload(item - size, stage);
+      if (item < count) load(item, stage, filled[stage]);
+      if (++stage == size) stage = 0, ++round;
+    }
   }
   // Returns the item's stage.
-  __device__ __forceinline__ int enter(unsigned item) {
-    await_load(arrivals[item % SIZE], item / SIZE);
-    return item % SIZE;
+  __device__ __forceinline__ int enter(unsigned item, unsigned size = SIZE) {
+    await_round(filled[item % size], item / size);
+    return item % size;
   }
-  template <typename Load>
-  __device__ __forceinline__ void leave(unsigned item, Load load) {
-    const int stage = item % SIZE;
+  __device__ __forceinline__ void leave(int stage) {
     __syncwarp();
-    if (threadIdx.x % WARP_SIZE == 0 && atomicInc(departures + stage, WARPS - 1) == WARPS - 1) load(item + SIZE, stage, arrivals[stage]);
-    __syncwarp();
+    const int lane = threadIdx.x % WARP_SIZE;
+    if (lane < BLOCKS) BLOCKS > 1 ? arrive(emptied[stage], lane) : arrive(emptied[stage]);
   }
 };

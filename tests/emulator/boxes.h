@@ -5,9 +5,8 @@ using Half = unsigned short;
 struct BoxCopy { Half* box; const Word* map; int row, col; const void* owner; };
 inline BoxCopy box_copies[256];
 inline int num_box_copies;
-inline unsigned finished_boxes[8];  // by warpgroup
 
-struct Progress { unsigned loads; int boxes_left; };  // an `Arrival`
+struct Progress { unsigned short rounds, count, missing, boxes_left; };  // an `Arrival`
 
 inline Half& element(const void* box, int row, int col) { return ((Half*)box)[64 * row + (col ^ row % 8 * 8)]; }
 
@@ -43,39 +42,40 @@ template <typename Test> void poll(Test is_done) {
 
 inline unsigned shared_address(const void* p) { return emulator::Word(p); }
 
-template <typename A> void set_up(A& arrival) { reinterpret_cast<emulator::Progress&>(arrival) = {0, 0}; }
+template <int, bool> void set_registers() {}
+
+template <typename A> void set_up(A& arrival, unsigned short count) { reinterpret_cast<emulator::Progress&>(arrival) = {0, count, count, 0}; }
 
 template <typename A> void expect_boxes(A& arrival, int count) {
   auto& progress = reinterpret_cast<emulator::Progress&>(arrival);
-  if (progress.boxes_left) emulator_fail("a load begins before the last one was waited for");
-  progress.boxes_left = count;
+  if (!progress.missing--) emulator_fail("a round begins before the last one was waited for");
+  progress.boxes_left += count;
 }
 
-template <typename B, typename M, typename A> void load_box(B& box, const M& map, int row, int col, A& arrival) {
+template <typename A> void arrive(A& arrival, int = 0) { expect_boxes(arrival, 0); }
+
+template <bool = false, typename B, typename M, typename A> void load_box(B& box, const M& map, int row, int col, A& arrival) {
   __builtin_memset(&box, 0xff, sizeof box);
   emulator::queue(&box, &map, row, col, &arrival);
 }
 
-template <typename A> void await_load(A& arrival, int n) {
+template <typename A> void await_round(A& arrival, int n) {
   auto& progress = reinterpret_cast<emulator::Progress&>(arrival);
   emulator::poll([&] {
-    if (progress.loads % 2 == n % 2 && progress.boxes_left)
-      progress.loads += !(progress.boxes_left -= emulator::land(&arrival, true));
-    return progress.loads % 2 != n % 2;
+    if (progress.rounds % 2 == n % 2 && !progress.missing && !(progress.boxes_left -= emulator::land(&arrival, true)))
+      ++progress.rounds, progress.missing = progress.count;
+    return progress.rounds % 2 != n % 2;
   });
 }
 
-inline void finish_box() {
-  unsigned& count = emulator::finished_boxes[threadIdx.x / 128];
-  const unsigned round = count++ / 128;
-  emulator::poll([&] { return count / 128 > round; });
-}
+inline void finish_box() {}
 
 template <typename B, typename M> void store_box(const B& box, const M& map, int row, int col) {
   emulator::queue(&box, &map, row, col, emulator::copies + threadIdx.x);
 }
 
 template <typename M> void acquire(const M&) {}
+template <typename M> void prefetch(const M&) {}
 
 inline void await_stores() { emulator::land(emulator::copies + threadIdx.x, false); }
 

@@ -21,24 +21,27 @@ from cudamatrix.kernel import load_kernel
 from support.steps import free_graph, plain_gradient, random_minibatch
 
 
+def filled(executor, rng, rows, cols):
+    view = Buffer(rows, cols, BFLOAT16, dense=True).whole
+    executor.device.upload(executor.array(view), rng.integers(-1, 2, (rows, cols)).astype(BFLOAT16))
+    executor.device.synchronize()
+    return view
+
+
 def both_passes(gpu, rows, narrow, wide, beta, relu, *, absorb):
     """x and dy, which are exact, and then what follows from their sums."""
     rng, executor = np.random.default_rng(0), Executor(gpu, Arena(gpu), tf32=False)
     statistics = [gpu.zeros((3, wide), "f8") for _ in range(4)]
 
-    def filled(rows, cols):
-        view = Buffer(rows, cols, BFLOAT16, dense=True).whole
-        gpu.upload(executor.array(view), rng.integers(-1, 2, (rows, cols)).astype(BFLOAT16))
-        gpu.synchronize()
-        return view
-
-    s, dp, x, y, dy, dx = (filled(rows, cols) for cols in (narrow, narrow, wide, wide, wide, wide))
+    s, dp, x, y, dy, dx = (
+        filled(executor, rng, rows, cols) for cols in (narrow, narrow, wide, wide, wide, wide)
+    )
     forward = Activation(y, x, rows, batchnorm=BatchNorm(*statistics[:2], 1e-3, 1))
     forward.relu = Rectifier(*statistics[2:], 0.45, 0.55, 0.01) if relu else None
     ops = [
-        Product(x, s, executor.array(filled(wide, narrow)), transpose_b=True),
+        Product(x, s, executor.array(filled(executor, rng, wide, narrow)), transpose_b=True),
         forward,
-        Product(dy, dp, executor.array(filled(narrow, wide)), beta=beta),
+        Product(dy, dp, executor.array(filled(executor, rng, narrow, wide)), beta=beta),
         ActivationBackward(dx, dy, forward),
     ]
     ops = absorb_products(ops, gpu) if absorb else ops
@@ -69,6 +72,26 @@ def test_small_products(gpu, rows, narrow, wide, beta, relu):
 def test_a_block_goes_round_its_buffers(gpu, monkeypatch, narrow):
     monkeypatch.setattr(gpu, "num_multiprocessors", 2)
     check(gpu, 650, narrow, 136, 0.5, True)
+
+
+def test_weights_are_read_before_their_buffer_is_filled_again(gpu, monkeypatch):
+    """With three stages, the other groups' products can hold up the last one's reading of them."""
+    if not gpu.has_boxes or gpu.xp.__version__ == "emulated":
+        pytest.skip("needs a real Hopper GPU")
+    monkeypatch.setattr(wide_product, "most_boxes", lambda _: 27)
+    executor, rng = Executor(gpu, Arena(gpu), tf32=False), np.random.default_rng(0)
+    shapes = (8192, 320), (320, 1536), *[(8192, 1536)] * 4
+    dp, weights, x, y, dy, dx = (filled(executor, rng, *shape) for shape in shapes)
+    statistics = (gpu.zeros((3, 1536), "f8") for _ in range(2))
+    executor.bind([forward := Activation(y, x, 128, batchnorm=BatchNorm(*statistics, 1e-3, 1))])()
+    ops = [Product(dy, dp, executor.array(weights), beta=0.75), ActivationBackward(dx, dy, forward)]
+    launch, result = executor.bind(absorb_products(ops, gpu)), executor.array(dy).view("u2")
+    start, sums = result.copy(), set()
+    for _ in range(2000):
+        result[...] = start
+        launch()
+        sums.add(gpu.to_host(executor.array(forward.coefficients.whole)).tobytes())
+    assert len(sums) == 1
 
 
 def small_problem(gpu, sequences):

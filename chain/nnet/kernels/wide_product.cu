@@ -5,7 +5,9 @@
 //
 // It computes the transpose. So each warpgroup keeps the weights of one box of the result's columns in registers, and a
 // thread's sums are those of just two columns. A block takes every gridDim.y-th box of rows. The weights of its groups
-// come through the same ring as those rows, ahead of them.
+// come through the same ring as those rows, ahead of them. PAIRED blocks share the loads of the rows.
+//
+// A further warpgroup does the copies: a warp for each group's slots, and one for that ring.
 #include "boxes.cuh"
 #include "coefficients.cuh"
 
@@ -29,64 +31,78 @@ struct Problem {
 
 #define MAP const __grid_constant__ TensorMap
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS + GROUP_THREADS, 1)
     wide_product(MAP narrow, MAP weights, MAP result, MAP addend, MAP source, Problem p
 #if !BACKWARD
                  , Statistics statistics
 #endif
     ) {
-  __shared__ Ring<STAGES, THREADS / WARP_SIZE> ring;
-  __shared__ Arrival operands[GROUPS][SLOTS];
-  const int group = __shfl_sync(FULL_MASK, threadIdx.x / GROUP_THREADS, 0), col = blockIdx.x * TILE + group * BOX;
-  const int own_col = col + threadIdx.x / WARP_SIZE % 4 * 16 + threadIdx.x % WARP_SIZE / 4;  // and the eighth after it
-  const bool leads = threadIdx.x % GROUP_THREADS == 0;
+  __shared__ Ring<STAGES, THREADS / WARP_SIZE, true> ring;
+  __shared__ Ring<SLOTS, GROUP_THREADS / WARP_SIZE> slot_rings[GROUPS];
+  const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP_SIZE, 0), group = warp < 4 * GROUPS ? warp / 4 : warp % 4;
+  const int col = blockIdx.x * TILE + group * BOX, count = ((p.rows - 1) / BOX - blockIdx.y) / gridDim.y + 1;
   Box *inputs = shared_boxes(), *slots = inputs + STAGES * DEPTH + group * SLOTS * SLOT_BOXES;
   auto first_row = [](int n) { return int(blockIdx.y + n * gridDim.y) * BOX; };
+  if (threadIdx.x == 0) prefetch(weights), prefetch(narrow), prefetch(result);
+  if (threadIdx.x == 0 && BACKWARD) prefetch(source), prefetch(addend);
+  if (threadIdx.x >= THREADS && threadIdx.x % WARP_SIZE == 0) group < GROUPS ? slot_rings[group].start() : ring.start();
+  sync_pair();
 
-  auto load = [&](int item, int stage, Arrival& arrival) {
-    const int row = item < GROUPS ? blockIdx.x * TILE + item * BOX : first_row(item - GROUPS);
-    if (item >= GROUPS && row >= p.rows) return;
-    expect_boxes(arrival, DEPTH);
-    const bool flipped = BACKWARD && item < GROUPS;
-    FOR(i, DEPTH) load_box(inputs[stage * DEPTH + i], item < GROUPS ? weights : narrow, flipped ? i * BOX : row, flipped ? row : i * BOX, arrival);
-  };
-  auto load_operands = [&](unsigned n) {
-    if (!BACKWARD || first_row(n) >= p.rows) return;
-    Arrival& arrival = operands[group][n % SLOTS];
-    expect_boxes(arrival, p.beta != 0 ? 2 : 1);
-    load_box(slots[n % SLOTS * SLOT_BOXES + 1], source, first_row(n), col, arrival);
-    const int row = p.addend_rows ? __ldg(p.addend_rows + first_row(n) / BOX) : first_row(n);
-    if (p.beta != 0) load_box(slots[n % SLOTS * SLOT_BOXES], addend, row, col, arrival);
-  };
-  ring.start(load);
-  if (BACKWARD && leads) FOR(n, SLOTS) set_up(operands[group][n]);
-  __syncthreads();
-  if (leads) load_operands(0);
+  if (warp >= 4 * GROUPS) {
+    set_registers<32, false>();
+    auto load_input = [&](int item, int stage, Arrival& arrival) {
+      const int first = blockIdx.x * TILE + item * BOX;
+      expect_boxes(arrival, DEPTH);
+      FOR(i, DEPTH) {
+        Box& box = inputs[stage * DEPTH + i];
+        if (item < GROUPS) load_box(box, weights, BACKWARD ? i * BOX : first, BACKWARD ? first : i * BOX, arrival);
+        else if (takes_job(i + item)) load_box<true>(box, narrow, first_row(item - GROUPS), i * BOX, arrival);
+      }
+    };
+    auto load_slot = [&](int n, int stage, Arrival& arrival) {
+      expect_boxes(arrival, BACKWARD * (1 + (p.beta != 0)));
+      if (!BACKWARD) return;
+      if (0 < n && n < SLOTS) await_round(slot_rings[group].filled[n - 1], 0);  // or the weights would queue behind all
+      load_box(slots[stage * SLOT_BOXES + 1], source, first_row(n), col, arrival);
+      const int row = p.addend_rows ? __ldg(p.addend_rows + first_row(n) / BOX) : first_row(n);
+      if (p.beta != 0) load_box(slots[stage * SLOT_BOXES], addend, row, col, arrival);
+    };
+    auto store_slot = [&](int n, int stage) { store_box(slots[stage * SLOT_BOXES], result, first_row(n), col), await_stores(); };
+    if (threadIdx.x % WARP_SIZE) return;
+    if (group < GROUPS) slot_rings[group].fill(count, SLOTS, load_slot, store_slot);
+    else ring.fill(GROUPS + count, STAGES, load_input, [](int, int) {});
+    return;
+  }
 
+  set_registers<160, true>();
+  const int own_col = col + warp % 4 * 16 + threadIdx.x % WARP_SIZE / 4;  // and the eighth after it
   float mean[2], sums[2][SUMS] = {};
   FOR(half, 2) mean[half] = BACKWARD ? p.coefficients[MEAN * p.cols + min(own_col + 8 * half, p.cols - 1)] : 0;
   unsigned w[STEPS][4];
 #pragma unroll 1
   for (int item = 0; item < GROUPS; ++item) {
-    Box* stage = inputs + ring.enter(item) * DEPTH;
-    if (item == group) FOR(step, STEPS) load_matrices<BACKWARD>(w[step], fragment<!BACKWARD>(stage[step / 4], step % 4));
-    ring.leave(item, load);
+    const int turn = ring.enter(item);
+    Box* stage = inputs + turn * DEPTH;
+    if (item == group) {
+      FOR(step, STEPS) load_matrices<BACKWARD>(w[step], fragment<!BACKWARD>(stage[step / 4], step % 4));
+      finish_box();
+    }
+    ring.leave(turn);
   }
-  if (leads) FOR(n, SLOTS - 1) load_operands(n + 1);
 
 #pragma unroll 1
-  for (unsigned n = 0; first_row(n) < p.rows; ++n) {
-    Box *stage = inputs + ring.enter(GROUPS + n) * DEPTH, *slot = slots + n % SLOTS * SLOT_BOXES;
+  for (int n = 0; n < count; ++n) {
+    const int turn = ring.enter(GROUPS + n);
+    Box* stage = inputs + turn * DEPTH;
     float product[32];
     begin_products();
     FOR(step, STEPS) multiply_async<true>(product, w[step], stage[step / 4], step % 4, step > 0);
     await_products();
     pin(product);
-    ring.leave(GROUPS + n, load);
-    if (leads && n > 0) await_stores(), load_operands(n - 1 + SLOTS);
-    __syncwarp();
+    ring.leave(turn);
 
-    if (BACKWARD) await_load(operands[group][n % SLOTS], n / SLOTS);
+    const int slot_turn = slot_rings[group].enter(n);
+    Box* slot = slots + slot_turn * SLOT_BOXES;
     FOR(step, 4) {
       unsigned words[4] = {}, x[4];
       if (BACKWARD && p.beta != 0) load_matrices<true>(words, fragment<false>(slot[0], step));
@@ -106,8 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       store_flipped(words, fragment<false>(slot[0], step));
     }
     finish_box();
-    if (leads) store_box(slot[0], result, first_row(n), col);
-    __syncwarp();
+    slot_rings[group].leave(slot_turn);
   }
 
   // The last block of a tile to finish adds up the sums of all, in a fixed order.
@@ -132,5 +147,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     column.finish(totals, p.rows);
   }
-  if (leads) await_stores();
 }

@@ -24,9 +24,10 @@ from cudamatrix.kernel import ceil_div, load_kernel
 from cudamatrix.matrix import CuMatrix
 
 # As in kernels/outer_products.cu
-_THREADS, _HEIGHT, _MAX_BOXES = 256, 2 * BOX, 5
+_THREADS, _HEIGHT, _MAX_BOXES = 384, 4 * BOX, 5
 _TILE = np.dtype([("pointers", "u8", 5), ("steps", "i4", 5), ("place", "i4", 3), ("sizes", "i4", 6)])
 _ROWS_TO_START = 400  # what a tile costs besides its rows, and again if it has partials
+_MOST_PADDING = 0.01  # of all the work, for one width
 
 
 class _Tile(NamedTuple):
@@ -66,28 +67,30 @@ class OuterProducts(Op):
     products: Sequence[Product | Stack]
 
     def bind(self, executor: Executor) -> Launch:
-        tiles, others, copies = [], [], []
+        tiles, others, copies = [], [], list[Copy]()
         factors: list[CuMatrix] = []
-        for product in self.products:
-            a, b = map(executor.matrix, (product.a, product.b))
+        for given in self.products:
+            a, b = map(executor.matrix, (given.a, given.b))
             is_own = executor.device.has_boxes and all(map(suits_tensor_cores, (a, b)))
-            if isinstance(product, Stack):
-                parts, share = [*map(CuMatrix, product.parts)], a.num_cols // len(product.parts)
-                if is_own and parts[0].num_rows == share:
-                    tiles += _tiles(parts, a, b, factors)
-                    continue
-                whole = parts[0].array
-                if len(whole) < a.num_cols:
-                    whole = Buffer(a.num_cols, b.num_cols, FLOAT32).whole
-                    for k, part in enumerate(product.parts):
-                        copies.append(Copy(part, whole.row_range(k * share, len(part))))
-                product = Product(whole, product.a, product.b, transpose_a=True)
+            if is_own and isinstance(given, Stack) and sum(map(len, given.parts)) == a.num_cols:
+                tiles += _tiles([*map(CuMatrix, given.parts)], a, b, factors)
+                continue
+            product = _as_one(given, a.num_cols, copies) if isinstance(given, Stack) else given
             if is_own and product.transpose_a and not product.transpose_b:
                 tiles += _tiles([executor.matrix(product.target)], a, b, factors)
             else:
                 others.append(product)
         own = [_launch(executor, tiles, factors)] if tiles else []
         return in_turn(*own, Together(others).bind(executor), Copies(copies).bind(executor))
+
+
+def _as_one(stack: Stack, rows: int, copies: list[Copy]) -> Product:
+    """The product of that many rows. `copies` gets those that then bring them to the parts."""
+    whole, share = stack.parts[0], rows // len(stack.parts)
+    if len(whole) < rows:
+        whole = Buffer(rows, whole.shape[1], FLOAT32).whole
+        copies += [Copy(part, whole.row_range(k * share, len(part))) for k, part in enumerate(stack.parts)]
+    return Product(whole, stack.a, stack.b, transpose_a=True)
 
 
 def _tiles(parts: list[CuMatrix], a: CuMatrix, b: CuMatrix, factors: list[CuMatrix]) -> list[_Tile]:
@@ -118,16 +121,16 @@ def _tiles(parts: list[CuMatrix], a: CuMatrix, b: CuMatrix, factors: list[CuMatr
 def _launch(executor: Executor, tiles: list[_Tile], factors: list[CuMatrix]) -> Launch:
     tiles = _with_few_widths(tiles)
     device, widths = executor.device, {tile.width for tile in tiles}
-    most_cost = _best_cut(tiles, device.num_multiprocessors)
+    most_cost = _best_cut(tiles, ceil_div(device.num_multiprocessors, 2))
     maps = upload_records(device, np.concatenate([*map(tensor_map, factors)]))
-    arrivals, records = device.zeros(len(tiles), np.uint32), []
+    arrivals, records = device.zeros((len(tiles), 2), np.uint32), []
     for index, tile in enumerate(tiles):
         runs, cols = tile.runs(most_cost), tile.width // 2 * BOX + VECTOR
         partials = executor.allocate(len(runs) * _HEIGHT * cols).data.ptr if len(runs) > 1 else 0
         a, b = (maps.data.ptr + TENSOR_MAP.itemsize * number for number in tile.maps)
         for run, row in enumerate(runs):
             sizes = min(runs.step, tile.rows - row), tile.a_cols, tile.b_cols, tile.width, run, len(runs)
-            pointers = a, b, tile.c, partials, arrivals.data.ptr + 4 * index
+            pointers = a, b, tile.c, partials, arrivals.data.ptr + 8 * index
             record = pointers, tile.c_steps, (row, *tile.first_cols), sizes
             # Tiles that read the same rows stay together, and share them in the cache.
             records.append((-runs.step * tile.row_cost, b, row, record))
@@ -137,15 +140,20 @@ def _launch(executor: Executor, tiles: list[_Tile], factors: list[CuMatrix]) -> 
     kernel = load_kernel(KERNELS / "outer_products.cu", "outer_products", MOST_BOXES=boxes, **defines)
 
     def launch(_keep_alive: object = (arrivals, maps)) -> None:
-        kernel(len(records), _THREADS, table, shared_bytes=shared_bytes(boxes))
+        kernel(2 * len(records), _THREADS, table, shared_bytes=shared_bytes(boxes))
 
     return launch
 
 
 def _with_few_widths(tiles: list[_Tile]) -> list[_Tile]:
-    """Each width takes a second to compile, so those of few tiles give way to the next larger."""
-    counts = Counter(tile.width for tile in tiles)
-    kept = [width for width, count in counts.items() if 8 * count > len(tiles) or width == max(counts)]
+    """Each width takes a second to compile, so it gives way to the next larger where that costs little."""
+    rows = Counter[int]()
+    for tile in tiles:
+        rows[tile.width] += tile.rows
+    kept, total = [max(rows)], sum(width * count for width, count in rows.items())
+    for width in sorted(rows, reverse=True):
+        if (kept[-1] - width) * rows[width] > _MOST_PADDING * total:
+            kept.append(width)
     return [tile._replace(width=min(width for width in kept if width >= tile.width)) for tile in tiles]
 
 

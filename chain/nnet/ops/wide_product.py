@@ -12,7 +12,7 @@ from cudamatrix.boxes import BOX, most_boxes, shared_bytes, tensor_map
 from cudamatrix.device import BFLOAT16
 from cudamatrix.kernel import ceil_div, load_kernel, struct
 
-_GROUPS, _THREADS = 3, 384  # as in the kernel
+_GROUPS, _THREADS = 3, 512  # as in the kernel
 _MAX_NARROW_COLS = 6 * BOX  # whose weights fit in the registers
 
 
@@ -48,10 +48,10 @@ def bind(executor: Executor, operands: Operands, *statistics: np.ndarray) -> Lau
     # The forward pass only stores from its slots, and the backward pass loads into them too.
     slots = min(3, (most_boxes(device) - 2 * depth) // slot) if is_backward else 2
     stages = min(4, (most_boxes(device) - slots * slot) // depth)
-    defines = {"STEPS": ceil_div(narrow.num_cols, 16), "STAGES": stages, "SLOTS": slots}
+    tiles, steps = ceil_div(result.num_cols, _GROUPS * BOX), ceil_div(narrow.num_cols, 16)
+    defines = {"STEPS": steps, "STAGES": stages, "SLOTS": slots, "PAIRED": tiles % 2 == 0}
     kernel = load_kernel(KERNELS / "wide_product.cu", "wide_product", BACKWARD=is_backward, **defines)
 
-    tiles = ceil_div(result.num_cols, _GROUPS * BOX)
     slabs = min(max(1, device.num_multiprocessors // tiles), ceil_div(result.num_rows, BOX))
     partials = executor.allocate((tiles, slabs, 3, _GROUPS * BOX))
     addend, rows, beta = result, None, product.beta
