@@ -45,10 +45,12 @@ struct Packet {
   }
 };
 
+// What is read for the LAST time in a pass gives up its place in the L2 cache to the result.
+template <bool LAST = false>
 __device__ __forceinline__ Packet fetch(const T* matrix, int stride, int row, int col) {
   const T* at = matrix + (long long)row * stride + col;
 #if WIDTH > 1
-  const uint4 w = *reinterpret_cast<const uint4*>(at);
+  const uint4 w = LAST ? __ldcs(reinterpret_cast<const uint4*>(at)) : *reinterpret_cast<const uint4*>(at);
   return {{w.x, w.y, w.z, w.w}};
 #else
   return {{__float_as_uint(to_float(*at)) >> (32 - 8 * sizeof(T))}};
@@ -178,8 +180,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
       const int n = min(row + u * DOWN, p.end - 1);
-      x[u] = fetch(a.source, a.source_stride, base + n, p.col);
-      if (bypass) b[u] = fetch(bypass, bypass_stride, bypass_base + n, p.col);
+      x[u] = fetch<true>(a.source, a.source_stride, base + n, p.col);
+      if (bypass) b[u] = fetch<true>(bypass, bypass_stride, bypass_base + n, p.col);
     }
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
@@ -256,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
       const int n = base + (row + u * DOWN < p.end ? row + u * DOWN : row);
-      x[u] = fetch(a.source, a.source_stride, n, p.col), d[u] = fetch(deriv, deriv_stride, n, p.col);
+      x[u] = fetch(a.source, a.source_stride, n, p.col), d[u] = fetch<true>(deriv, deriv_stride, n, p.col);
     }
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {

@@ -15,7 +15,15 @@ struct Statistics {
   int unused;
 };
 
-__device__ __forceinline__ float rectify(float x, float floor) { return x < floor ? floor : x; }  // keeps NaN
+// The larger, but NaN if x is.
+__device__ __forceinline__ float rectify(float x, float floor) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(floor));
+  return x;
+#else
+  return x < floor ? floor : x;
+#endif
+}
 
 struct Column {
   float* coefficients;
