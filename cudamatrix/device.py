@@ -131,6 +131,13 @@ class Device:
         """
         return function
 
+    def repeat(self, key: Hashable, function: Callable[[], object]) -> None:
+        """Queue the work of a capturable `function`, which `key` must fix with all its addresses.
+
+        Work that comes again is captured, since a GPU then runs a row of short kernels closer together.
+        """
+        function()
+
 
 CPU = Device()
 

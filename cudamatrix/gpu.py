@@ -6,6 +6,7 @@ import functools
 import importlib
 import math
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -59,6 +60,7 @@ class Gpu(Device):
             self._staging_stream, self._capture_stream = stream(), stream(priority=-1)
         self._streams: dict[Hashable, Any] = defaultdict(stream)
         self._entered: set[Hashable] = set()
+        self._capturing = threading.Lock()
 
     def array(self, host: ArrayLike) -> Array:
         host = np.asarray(host, order="C")
@@ -146,9 +148,9 @@ class Gpu(Device):
             cupy.cuda.get_current_stream().wait_event(event)
 
     def capture(self, function: Callable[[], object]) -> Callable[[], object]:
-        # A capture may wait only for streams that it has entered itself.
-        entered, self._entered = self._entered, set()
-        with self._capture_stream as stream:
+        with self._capturing, self._capture_stream as stream:
+            # A capture may wait only for streams that it has entered itself.
+            entered, self._entered = self._entered, set()
             # Relaxed: any thread may allocate, and kernels may be compiled and loaded, meanwhile.
             stream.begin_capture(runtime.streamCaptureModeRelaxed)
             try:
@@ -160,6 +162,20 @@ class Gpu(Device):
             finally:
                 self._entered = entered
             return stream.end_capture().launch
+
+    def repeat(self, key: Hashable, function: Callable[[], object]) -> None:
+        if not cupy.cuda.get_current_stream().is_capturing():
+            calls = _recent_calls(self, key)
+            if len(calls) < 2:
+                calls.append(self.capture(function) if calls else None)
+            function = calls[-1] or function
+        function()
+
+
+@functools.lru_cache(16)
+def _recent_calls(gpu: Gpu, key: Hashable) -> list[Callable[[], object] | None]:
+    """None for the first, and then its capture."""
+    return []
 
 
 @functools.cache

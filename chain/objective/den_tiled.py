@@ -114,9 +114,12 @@ class TiledDenominator:
         return words.view((np.void, words[0].nbytes))
 
     def _run(self, name: str, launches: np.ndarray) -> None:
-        kernel = _kernel(name)
-        for launch in launches:
-            kernel(self._grid, THREADS, launch)
+        def run() -> None:
+            kernel = _kernel(name)
+            for launch in launches:
+                kernel(self._grid, THREADS, launch)
+
+        self._device.repeat((name, self._grid, launches.tobytes()), run)
 
 
 def _kernel(name: str, deriv: str = "float") -> Kernel:

@@ -80,6 +80,20 @@ def test_a_captured_step_with_side_streams_replays(device):
     assert_array_equal(device.to_host(x), 125 * np.eye(40))
 
 
+def test_repeated_work_is_done_each_time_and_captured_once(device):
+    x, eye = (device.array(np.eye(40, dtype=np.float32)) for _ in range(2))
+    key, calls = object(), []
+
+    def add_one():
+        calls.append(gemm(x, eye, eye, beta=1))
+
+    for _ in range(4):
+        device.repeat(key, add_one)
+    assert len(calls) == (2 if device.is_gpu else 4)
+    device.capture(lambda: device.repeat(key, add_one))()
+    assert_array_equal(device.to_host(x), 6 * np.eye(40))
+
+
 def test_other_threads_may_allocate_and_stage_during_a_capture(gpu):
     host, data = normal(0, 3_000_017), gpu.array(np.ones(4, np.float32))
     staged = []

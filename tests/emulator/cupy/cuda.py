@@ -66,6 +66,9 @@ class Stream:
             self.graph.steps[self].append((self.clock.copy(), work))
             self.clock[self] += 1
 
+    def is_capturing(self):
+        return self.graph is not None
+
     def refuse_in_capture(self, what):
         if self.graph is not None:
             raise CUDARuntimeError(f"{what} during stream capture")
