@@ -52,6 +52,14 @@ class Shape(NamedTuple):
         return 2 * 4 * self.sequences * max(self.states, 2 * self.pdfs)
 
 
+class Traits(NamedTuple):
+    """What else they are compiled for, once the graph is arranged. The kernels explain each."""
+
+    followers: int
+    varied: int
+    paired: bool
+
+
 class Layout(NamedTuple):
     graph: Struct  # as in the kernels
     shared_bytes: int
@@ -81,7 +89,7 @@ class SharedDenominator:
         self._batch, (num_sequences, num_frames, _) = batch, batch
         self._layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
         self._leak, self._threads = leak, shape.threads
-        self._grid = ceil_div(num_sequences, shape.sequences), 2
+        self._grid = 2 * ceil_div(num_sequences, 2 * shape.sequences), 2  # whole pairs of blocks
         values = self._grid[0] * shape.sequences * (num_frames + 2) * shape.states
         notes = num_sequences * (num_frames + 1 + 2 * shape.threads // WARP)
         self._history = allocate(values + notes, np.float32), sums
@@ -104,10 +112,10 @@ class SharedDenominator:
 
 
 @cache
-def _kernel(shape: Shape, followers: int, name: str, deriv: str = "float") -> Kernel:
-    defines = {field.upper(): value for field, value in shape._asdict().items()}
+def _kernel(shape: Shape, traits: Traits, name: str, deriv: str = "float") -> Kernel:
+    defines = {field.upper(): value for field, value in (shape._asdict() | traits._asdict()).items()}
     defines["ONLY_SECOND_HALF" if name == "den_from_middle" else "ONLY_FIRST_HALF"] = 1
-    return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, FOLLOWERS=followers, **defines)
+    return load_kernel(KERNELS / "den_shared.cu", name, DERIV=deriv, **defines)
 
 
 def _shape(graph: FactoredGraph, num_pdfs: int, most_sequences: int, shared_limit: int) -> Shape | None:
@@ -150,21 +158,27 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
     renumbered = [
         matrix._replace(rows=numbers[matrix.rows], columns=numbers[matrix.columns]) for matrix in matrices
     ]
-    followers = sum(1 << k for k in np.flatnonzero(places).tolist())
-    return graph.reordered(np.argsort(numbers)), renumbered, followers
+    return graph.reordered(np.argsort(numbers)), renumbered, _bits(np.flatnonzero(places))
+
+
+def _bits(places: np.ndarray) -> int:
+    return sum(1 << k for k in set(places.tolist()))
 
 
 def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:
-    graph, paired, followers = _arrange(graph, shape)
+    graph, by_pairs, followers = _arrange(graph, shape)
     room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
-    matrices, arrays, resident_bytes = [], [], 0
-    for pairs in paired:
+    matrices, arrays, resident_bytes, is_streamed = [], [], 0, False
+    for pairs in by_pairs:
         stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences, shape.depth)
         resident_warps = int((stream.offsets[1:] * STEP_BYTES <= room).sum())
         resident_bytes = max(resident_bytes, int(stream.offsets[resident_warps]) * STEP_BYTES)
+        is_streamed |= resident_warps < shape.threads // WARP
         arrays += [device.array(stream.words), device.array(stream.offsets)]
         matrices.append(struct(*arrays[-2:], stream.unit, resident_warps))
     pdfs = (graph.entry_pdf | graph.loop_pdf << 16).view(np.float32)
     arrays.append(device.array(np.stack([graph.initial, graph.loop_weight, pdfs])))
-    kernel = partial(_kernel, shape, followers)
-    return Layout(struct(*matrices, arrays[-1]), shape.shared_bytes + resident_bytes, kernel, arrays)
+    usual = float(np.median(graph.loop_weight))
+    varied = _bits(np.flatnonzero(graph.loop_weight != usual) // shape.threads)
+    kernel = partial(_kernel, shape, Traits(followers, varied, paired=device.has_boxes and is_streamed))
+    return Layout(struct(*matrices, arrays[-1], usual), shape.shared_bytes + resident_bytes, kernel, arrays)

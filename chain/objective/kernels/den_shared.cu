@@ -6,9 +6,11 @@
 //
 // The path to shared memory bounds the product, and the wait for global memory bounds the rest. So loads are asked for
 // as early as registers allow. Saved values and results pass with streaming hints (__stcs, __ldcs), so that they do not
-// push the arcs out of the L2 cache.
+// push the arcs out of the L2 cache. In the first half PAIRED blocks keep step, since neighbours that read the same arcs at
+// the same time get them sooner.
 #include "arc_stream.cuh"
 #include "derivative.cuh"
+#include "pairs.cuh"
 
 #ifndef THREADS
 #define THREADS 1024
@@ -21,6 +23,9 @@
 #endif
 #ifndef FOLLOWERS
 #define FOLLOWERS 0b0110  // bit k: each thread's kth state has the link of the one before
+#endif
+#ifndef VARIED
+#define VARIED 0b0100  // bit k: not all kth states have the usual weight on their loops
 #endif
 
 constexpr int VECTOR = SEQUENCES * STATES;
@@ -64,6 +69,7 @@ __device__ __forceinline__ void prefetch(const float* row, int size) {
 struct Graph {
   ArcStream matrices[2];  // W and its transpose
   const float* states;    // [3, state]: the initial probability, the loop's weight, and the bits of entry pdf | loop pdf << 16
+  float usual_loop_weight;
 };
 
 // A sequence of L frames meets at m = L / 2, and those of a block get there together. So the slots are ..., a[m - 1], a[m]
@@ -74,7 +80,7 @@ struct History {
 
   // The notes are z[m], each direction's and warp's sum of squares, and each frame's 1 / A or 1 / D.
   __device__ float& overlap(const Minibatch& batch, int n) const {
-    const int blocks = (batch.num_sequences + SEQUENCES - 1) / SEQUENCES;
+    const int blocks = (batch.num_sequences + 2 * SEQUENCES - 1) / (2 * SEQUENCES) * 2;
     return values[blocks * (batch.num_frames + 2LL) * VECTOR + n * (batch.num_frames + 1LL + 2 * WARPS)];
   }
   __device__ float* squares(const Minibatch& batch, int n) const { return &overlap(batch, n) + 1; }
@@ -120,7 +126,8 @@ struct Link {
 };
 
 __device__ __forceinline__ Link read_link(const Graph& graph, int state) {
-  return {__float_as_uint(own(graph.states)[2 * STATES + state]), own(graph.states)[STATES + state]};
+  const bool varies = (VARIED) * 1ull >> state / THREADS & 1;
+  return {__float_as_uint(own(graph.states)[2 * STATES + state]), varies ? own(graph.states)[STATES + state] : graph.usual_loop_weight};
 }
 
 // The part of a table that belongs to a run of states with one link.
@@ -186,11 +193,11 @@ struct Sweep {
   bool needs_outputs;  // whether the derivative of this warp's pdfs has more than the counts
 
   __device__ bool exists(int j) const { return blockIdx.x * SEQUENCES + j < batch.num_sequences; }
-  __device__ int sequence(int j) const { return min(int(blockIdx.x) * SEQUENCES + j, batch.num_sequences - 1); }
+  __device__ int sequence(int j, int block = blockIdx.x) const { return min(block * SEQUENCES + j, batch.num_sequences - 1); }
   __device__ int length(int j) const {
     const int n = sequence(j);
-    const bool dropped = SECOND && (target.scales[n] == 0 || !(fabs(history.sums[n]) < INFINITY));
-    return exists(j) && !dropped ? batch.lengths[n] : 0;
+    const bool dropped = SECOND && (target.scales[n] == 0) | !(fabs(history.sums[n]) < INFINITY);
+    return batch.lengths[n] * (exists(j) & !dropped);  // with no branch, the loads are in flight together
   }
   __device__ static int num_steps(int length) { return (length + (FORWARD == SECOND)) / 2; }
   __device__ static int first_time(int length) { return SECOND ? length / 2 : FORWARD ? 0 : length; }
@@ -202,9 +209,11 @@ struct Sweep {
   __device__ const Frame* frames(int step) const { return ring[step & 3]; }
 
   // The last warp does this, and has fewer arcs for it.
-  __device__ __forceinline__ void describe(int step) {
-    const int j = THREADS - 1 - thread_now();
-    if (j >= SEQUENCES) return;
+  template <int STEPS = 1>
+  __device__ __forceinline__ void describe(int first_step) {
+    const unsigned index = THREADS - 1 - thread_now();
+    if (index >= STEPS * SEQUENCES) return;
+    const int j = index % SEQUENCES, step = first_step + (STEPS > 1 ? index / SEQUENCES : 0);
     Frame& frame = ring[step & 3][j];
     const int n = sequence(j), frames = length(j);
     const int done = SECOND ? step : step - steps + num_steps(frames);
@@ -244,6 +253,7 @@ struct Sweep {
     float* vector = other;
     other = table, table = vector;
     __syncthreads();
+    if (!SECOND) keep_step();
     const int j = THREADS - 1 - thread_now();
     if (!SECOND && j < SEQUENCES) prefetch(frames(step + !FORWARD)[j].output, batch.num_pdfs);  // it slows the SECOND half
     __syncwarp();
@@ -450,11 +460,12 @@ struct Sweep {
     steps = 0;
     FOR_SEQUENCES(j) {
       steps = max(steps, num_steps(length(j)));
+      if (PAIRED && !SECOND) steps = max(steps, num_steps(batch.lengths[sequence(j, blockIdx.x ^ 1)]));
       overlap[j] = SECOND ? history.overlap(batch, sequence(j)) : 0, squares[j] = 0;
       FOR_STATES(k, state) value[k][j] = SECOND ? middle[place(k) + j] : (1 + leak) * (FORWARD ? own(graph.states)[state] : 1);
     }
     steps = __shfl_sync(FULL_MASK, steps, 0);  // so that the compiler knows it is uniform
-    describe(0), describe(1);
+    describe<2>(0);
     WarpStream matrix(graph.matrices[!FORWARD], resident);
     if (SECOND && !target.accumulate) clear_unused_rows();
     if (FORWARD)
@@ -493,7 +504,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #endif
 
 #ifndef ONLY_SECOND_HALF
-extern "C" __global__ void __launch_bounds__(THREADS, 1) den_to_middle(Graph graph, Minibatch batch, float* values, double* sums, float leak) {
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1)
+    den_to_middle(Graph graph, Minibatch batch, float* values, double* sums, float leak) {
   sweep<false>(graph, batch, {values, sums}, leak, Derivative{});
 }
 
