@@ -96,6 +96,8 @@ def check_data(
     with ExitStack() as stack:
         data = origins.with_own_archive(data if channel is None else data.with_channel(channel))
         reader = stack.enter_context(closing(AudioReader(data)))
+        if lang is not None and not data.has_features:
+            _ = reader.workers(), lang.pronunciations  # which are read while the processes start
         prefer_audio = perturb is not None or opts.channel is not None
         source = choose_source(data, front_end.mfcc, feature_dim, reader, origins, prefer_audio)
         data, front_end = source.data, dataclasses.replace(front_end, mfcc=source.mfcc)

@@ -117,7 +117,9 @@ class AudioReader:
         chosen, clips, size = random_sample(self._utterances), [], 0
         for first in range(0, len(chosen), _SAMPLE_STEP):
             recordings = self._recordings(chosen[first : first + _SAMPLE_STEP])
-            for name, content, found in self._pool.map(partial(_clips, seconds), recordings, _SAMPLE_STEP):
+            for name, content, found in self.workers().map(
+                partial(_clips, seconds), recordings, _SAMPLE_STEP
+            ):
                 self._contents[name] = content
                 size += len(content or b"")
                 clips += found
@@ -131,13 +133,12 @@ class AudioReader:
         sounds = self._sounds(utterances, task) if task.wants_features else Sounds()
         recordings, self._contents = self._recordings(utterances), {}
         are_short = len(self._utterances) < 4 * len(recordings)
-        depth = self._pool.count * (4 if are_short else 1) + 1
-        for readings in self._pool.map(partial(_read_recording, task, sounds), recordings, depth):
+        depth = self.workers().count * (4 if are_short else 1) + 1
+        for readings in self.workers().map(partial(_read_recording, task, sounds), recordings, depth):
             yield from readings
 
-    @property
-    def _pool(self) -> Workers:
-        """A process takes a while to start, so each must have some work."""
+    def workers(self) -> Workers:
+        """The first call starts them. A process takes a while to start, so each must have some work."""
         if self._workers is None:
             most, names = min(num_threads(), MAX_WORKERS), {f"{u.audio}" for u in self._utterances}
             size = 0
@@ -160,7 +161,7 @@ class AudioReader:
         if noisy is None:
             return Sounds()
         rate, rng = task.mfcc.sample_frequency, keyed_generator(task.seed, "noises", "")
-        noises = read_noises(noisy.noise_dir, rate, rng, self._pool) if noisy.noise_dir else ()
+        noises = read_noises(noisy.noise_dir, rate, rng, self.workers()) if noisy.noise_dir else ()
         voices = (resample(clip.samples, clip.rate, rate) for clip in self.sample(_BABBLE_SECONDS))
         return Sounds(tuple(map(compact, voices)), noises)
 

@@ -2,10 +2,12 @@
 
 The processes are not forked, since the caller may have threads, a GPU or MPI, and they do not import the
 caller's script, as those of `multiprocessing` would. One ends when its socket closes, so none outlives a
-killed parent.
+killed parent. What a job logs goes to the caller's log.
 """
 
 import itertools
+import logging
+import operator
 import os
 import pickle
 import queue
@@ -14,8 +16,10 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
+from logging.handlers import QueueHandler
 from typing import Any, TypeVar
 
 from chain.errors import ChainError
@@ -67,6 +71,15 @@ class Workers(ExitStack):
 
         yield from ordered_map(call, items, self.count, depth)
 
+    def start(self, job: Callable[[], R]) -> Callable[[], R]:
+        """Begin a job in one of the processes. What is returned waits for its result."""
+        if not self.count:
+            return job
+        thread = ThreadPoolExecutor(1)
+        future = thread.submit(list, self.map(operator.call, [job], 1))
+        thread.shutdown(wait=False)
+        return lambda: future.result()[0]
+
     def map_in_batches(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """`map` for items that take so little time that sending each alone would keep this process busy."""
         rest = iter(items)
@@ -100,9 +113,12 @@ class _Worker:
         try:
             _send(self._channel, (None if function is self._function else function, item))
             self._function = function
-            result, error = pickle.load(self._channel)
+            result, error, records = pickle.load(self._channel)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise ChainError(f"{item}: its worker process died; the machine may be out of memory") from None
+        for record in records:
+            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                logger.handle(record)
         if error is not None:
             raise error
         return result
@@ -116,6 +132,8 @@ class _Worker:
 
 def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
+    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[QueueHandler(records)])
     with suppress(EOFError, OSError, pickle.UnpicklingError), socket.socket(fileno=descriptor) as connection:
         channel = connection.makefile("rwb")
         while True:
@@ -127,7 +145,7 @@ def serve(descriptor: int) -> None:
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 outcome = None, error
-            _send(channel, outcome)
+            _send(channel, (*outcome, [records.get() for _ in range(records.qsize())]))
     os._exit(0)
 
 

@@ -46,6 +46,9 @@ class Capacity(NamedTuple):
     is_narrow: bool  # whether, on average, a frame has only a few states
 
 
+USUAL_CAPACITY = Capacity(_MIN_CELLS // 4, _MIN_CELLS, is_narrow=True)
+
+
 class Sections(NamedTuple):
     """Views of a batch's array, on its device."""
 

@@ -1,4 +1,4 @@
-"""The stages that find where the phones are, and what is learnt from that: the tree and the lexicon's odds.
+"""The stages that find where the phones are, and what is learnt from that: tree, phone LM, lexicon's odds.
 
 Only clean copies are aligned. A noisy copy has the timing of its clean one.
 """
@@ -19,7 +19,9 @@ from chain.fst.builder import Graph
 from chain.hmm.build_tree import build_tree
 from chain.hmm.tree import Tree
 from chain.hmm.tree_stats import TreeStats
+from chain.io.fst import Fst
 from chain.lang.probabilities import learn_probabilities
+from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm
 from chain.pipeline.cepstra import Cepstra
 from chain.pipeline.corpus import Corpus
 from chain.pipeline.recipe import Recipe
@@ -70,6 +72,10 @@ def _tree_stats(alignments: AlignmentStore, cepstra: Cepstra, factor: int, part:
         first = np.minimum(found.durations, factor)
         stats.add(found.phones, np.column_stack([first, found.durations - first]), cepstra(number))
     return stats
+
+
+def phone_lm(alignments: AlignmentStore, opts: PhoneLmOptions) -> Fst:
+    return estimate_phone_lm((found.phones for _, found in alignments), opts)
 
 
 def learn_lexicon(run: Run, corpus: Corpus, alignments: AlignmentStore) -> None:

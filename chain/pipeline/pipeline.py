@@ -13,8 +13,10 @@ import shutil
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from chain.batches.stores import FeatureStore
@@ -28,9 +30,11 @@ from chain.experiment.lock import locked
 from chain.experiment.metrics import MetricsLog, SkippedRecord, StageRecord
 from chain.experiment.record import Record
 from chain.feat.front_end import FrontEnd
+from chain.io.fst import Fst
 from chain.io.workers import Workers
 from chain.lang.lang import Lang
 from chain.lang.probabilities import PRONUNCIATIONS
+from chain.lm.phone_lm import estimate_phone_lm
 from chain.nnet.model import read_model
 from chain.options import parse_path, with_keywords
 from chain.pipeline import alignment, kaldi_folders, migration, settings, stages
@@ -171,12 +175,13 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
             _make_graphs(run, corpus, given, recipe)
         if opts.prepare_only:
             return
-        examples = _make_examples(run, corpus, given, recipe)
-    if given.init:
-        nnet = given.init.model.nnet
-    else:
-        num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
-        nnet = new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
+        if given.init:
+            nnet = given.init.model.nnet
+        else:
+            num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
+            nnet = new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
+        with run.loading_kernels(nnet, recipe, given.factor):
+            examples = _make_examples(run, corpus, given, recipe)
     run.train_model(nnet, corpus.minibatches(examples, nnet, recipe, opts), recipe)
 
 
@@ -269,11 +274,13 @@ def _make_graphs(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> Non
     if run.opts.flat_start_only:
         stages.flat_start_graphs(run, corpus, recipe)
         return
+    lm_opts = stages.phone_lm_options(run, recipe)
+    get_lm: Callable[[], Fst]
     if given.tree and given.lattices:
-        phones = kaldi_folders.aligned_phones(given.tree)
+        get_lm = partial(estimate_phone_lm, kaldi_folders.aligned_phones(given.tree), lm_opts)
     else:
         alignments = alignment.align(run, corpus, recipe, given.init)
-        phones = (found.phones for _, found in alignments)
+        get_lm = corpus.workers.start(partial(alignment.phone_lm, alignments, lm_opts))
         if not given.init:
             alignment.learn_lexicon(run, corpus, alignments)
         elif (learnt := given.init.directory / PRONUNCIATIONS).exists():
@@ -283,7 +290,7 @@ def _make_graphs(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> Non
     else:
         tree = alignment.grow_tree(run, corpus, alignments, recipe.leaves)
         transitions = stages.chain_transitions(tree, corpus)
-    stages.write_graphs(run, "graphs", tree, transitions, phones, recipe.ngram_order)
+    stages.write_graphs(run, "graphs", tree, transitions, get_lm)
 
 
 def _make_examples(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> Path:

@@ -4,10 +4,11 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from chain.errors import DataError
@@ -17,9 +18,10 @@ from chain.experiment.record import Record
 from chain.io.text import write_lines
 from chain.nnet.model import AcousticModel, write_model
 from chain.nnet.nnet import Nnet
+from chain.objective.den_graph import DenominatorGraph
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
-from chain.pipeline.task import Task
+from chain.pipeline.task import Task, load_kernels
 from chain.trainer.lda import estimate_lda
 from chain.trainer.loop import MinibatchSource
 from chain.trainer.ranks import Ranks
@@ -75,13 +77,28 @@ class Run:
         for reason, count in counts.items():
             self.metrics.write(SkippedRecord(stage, reason, count, total, unit))
 
+    @contextmanager
+    def loading_kernels(self, nnet: Nnet, recipe: Recipe, factor: int) -> Iterator[None]:
+        """The GPU's kernels for `train_model` start to compile during the block. Faults are left to it."""
+        with ThreadPoolExecutor(1) as thread:
+            if self.device.is_gpu:
+                graph, size = self._read_graph(nnet.dim("output")), recipe.minibatch_size
+                thread.submit(load_kernels, nnet, graph, self.opts, self.device, size, factor)
+            yield
+
+    @cached_property
+    def _read_graph(self) -> Callable[[int], DenominatorGraph]:
+        return cache(
+            partial(DenominatorGraph.read, Experiment.open(self.directory, needs=()).path("den_fst"))
+        )
+
     def train_model(self, nnet: Nnet, source: MinibatchSource, recipe: Recipe) -> None:
         """Train from `nnet` or the checkpoint, on the folder's graphs, and write its final.mdl."""
         opts, experiment = self.opts, Experiment.open(self.directory, needs=())
         stage, checkpoint = "training", self.work / "training_checkpoint.npz"
         if not opts.init:
             estimate_lda(nnet, lambda: source.epoch(0))
-        task = Task(stage, nnet, experiment.path("den_fst"), source, recipe, opts, checkpoint)
+        task = Task(stage, nnet, self._read_graph(nnet.dim("output")), source, recipe, opts, checkpoint)
         schedule, ranks = task.schedule(self.ranks.size), self.ranks
         size = f"{nnet.num_parameters():,} parameters, {schedule.num_steps} steps"
         if ranks.size > 1:

@@ -5,7 +5,7 @@ computes exactly what an uninterrupted one does.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from chain.hmm.flat_tree import tied_biphone_tree
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
 from chain.io.background import ordered_map
-from chain.io.fst import read_fst, write_fst
+from chain.io.fst import Fst, read_fst, write_fst
 from chain.io.stream import write_object
 from chain.lang.topology import chain_topology
 from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm, flat_start_phone_sequences
@@ -40,20 +40,15 @@ def has_graphs(folder: Path) -> bool:
     return (folder / "normalization.fst").exists()
 
 
-def write_graphs(
-    run: Run,
-    stage: str,
-    tree: Tree,
-    model: TransitionModel,
-    phones: Iterable[np.ndarray],
-    order: int,
-) -> None:
-    """The tree, the transition model, and the denominator from a phone LM of these sequences."""
+def phone_lm_options(run: Run, recipe: Recipe) -> PhoneLmOptions:
+    return PhoneLmOptions(recipe.ngram_order, run.opts.num_extra_lm_states, min(recipe.ngram_order, 3))
+
+
+def write_graphs(run: Run, stage: str, tree: Tree, model: TransitionModel, get_lm: Callable[[], Fst]) -> None:
+    """The tree, the transition model, and the denominator from a phone LM."""
     folder = run.directory
     with run.stage(stage) as details:
-        phone_lm = estimate_phone_lm(
-            phones, PhoneLmOptions(order, run.opts.num_extra_lm_states, min(order, 3))
-        )
+        phone_lm = get_lm()
         den_fst = make_den_fst(tree, model, phone_lm)
         write_object(folder / "tree", tree.write)
         write_object(folder / "0.trans_mdl", model.write)
@@ -70,9 +65,8 @@ def flat_start_graphs(run: Run, corpus: Corpus, recipe: Recipe) -> None:
     sequences = flat_start_phone_sequences(lang, map(corpus.word_ids, distinct), seed, draws=1)
     tree = tied_biphone_tree(lang.phone_sets, sequences)
     sequences = flat_start_phone_sequences(lang, map(corpus.word_ids, distinct), seed)
-    write_graphs(
-        run, "flat-start graphs", tree, chain_transitions(tree, corpus), sequences, recipe.ngram_order
-    )
+    get_lm = partial(estimate_phone_lm, sequences, phone_lm_options(run, recipe))
+    write_graphs(run, "flat-start graphs", tree, chain_transitions(tree, corpus), get_lm)
 
 
 def chain_transitions(tree: Tree, corpus: Corpus) -> TransitionModel:

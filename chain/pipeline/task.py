@@ -10,10 +10,12 @@ from pathlib import Path
 from chain.experiment.metrics import MetricsLog
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
+from chain.objective.numerator_batch import USUAL_CAPACITY
 from chain.pipeline.network import with_learning_rate_factors
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
 from chain.trainer.loop import MinibatchSource, TrainingLoop
+from chain.trainer.program import XENT_OUTPUT, Shape
 from chain.trainer.ranks import Ranks
 from chain.trainer.schedule import Schedule
 from chain.trainer.step import StepOptions, Trainer
@@ -26,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Task:
     stage: str
     nnet: Nnet
-    den_fst: Path
+    graph: DenominatorGraph
     source: MinibatchSource
     recipe: Recipe
     opts: TrainOptions
@@ -46,7 +48,10 @@ class Task:
 
     def run(self, device: Device, ranks: Ranks, metrics: MetricsLog | None) -> Nnet | None:
         """Rank 0 gives its `metrics`, and gets the final network."""
-        trainer, schedule = self._trainer(device, ranks), self.schedule(ranks.size)
+        if self.opts.objective.xent_regularize and XENT_OUTPUT not in self.nnet.nodes:
+            logger.warning("The model has no output-xent, so it is trained with --xent-regularize=0")
+        trainer = _trainer(self.nnet, self.graph, self.opts, device, ranks.rank)
+        schedule = self.schedule(ranks.size)
         saving = self.checkpoint, self.opts.checkpoint_seconds
         final = TrainingLoop(self.stage, trainer, self.source, schedule, ranks, metrics, *saving).run()
         # A trainer and its cached programs refer to each other, and the next stage needs their memory.
@@ -55,18 +60,27 @@ class Task:
         gc.collect()
         return final
 
-    def _trainer(self, device: Device, ranks: Ranks) -> Trainer:
-        opts, objective = self.opts, self.opts.objective
-        if objective.xent_regularize and "output-xent" not in self.nnet.nodes:
-            logger.warning("The model has no output-xent, so it is trained with --xent-regularize=0")
-            objective = dataclasses.replace(objective, xent_regularize=0.0)
-        step_opts = StepOptions(
-            max_param_change=opts.max_param_change,
-            l2_regularize_factor=opts.l2_regularize_factor,
-            backstitch_training_scale=opts.backstitch_training_scale,
-            precision=opts.precision,
-            srand=opts.srand + ranks.rank,
-        )
-        graph = DenominatorGraph.read(self.den_fst, self.nnet.dim("output"))
-        slowed = with_learning_rate_factors(self.nnet, opts.learning_rate_factors)
-        return Trainer(slowed, graph, objective, step_opts, device)
+
+def load_kernels(
+    nnet: Nnet, graph: DenominatorGraph, opts: TrainOptions, device: Device, size: int, factor: int
+) -> None:
+    """Start to compile what a task will need for minibatches of `size` chunks. Any thread may call this."""
+    shape = Shape(size, opts.chunk_width // factor, factor, USUAL_CAPACITY)
+    with device.selected():
+        _trainer(nnet, graph, opts, device, 0).load_kernels(shape)
+    gc.collect()
+
+
+def _trainer(nnet: Nnet, graph: DenominatorGraph, opts: TrainOptions, device: Device, rank: int) -> Trainer:
+    objective = opts.objective
+    if XENT_OUTPUT not in nnet.nodes:
+        objective = dataclasses.replace(objective, xent_regularize=0.0)
+    step_opts = StepOptions(
+        max_param_change=opts.max_param_change,
+        l2_regularize_factor=opts.l2_regularize_factor,
+        backstitch_training_scale=opts.backstitch_training_scale,
+        precision=opts.precision,
+        srand=opts.srand + rank,
+    )
+    slowed = with_learning_rate_factors(nnet, opts.learning_rate_factors)
+    return Trainer(slowed, graph, objective, step_opts, device)

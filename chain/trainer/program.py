@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from chain.nnet.backprop import BackwardPlan, compile_backward
 from chain.nnet.buffers import View
 from chain.nnet.compiler import Mode, compile_forward
 from chain.nnet.device_nnet import DeviceNnet
-from chain.nnet.executor import Launch, Op, in_turn
+from chain.nnet.executor import NUM_SIDE_STREAMS, Launch, Op, in_turn
 from chain.nnet.fusion import absorb_products
 from chain.nnet.ops.preconditioner import Kind, MeasureEnergies
+from chain.nnet.plan import Plan
 from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import Capacity
@@ -63,7 +64,7 @@ class Program:
         self._updater = updater
         request = output_times(outputs, shape.num_frames, shape.frame_subsampling_factor)
         plan = compile_forward(network, request, shape.num_sequences, mode, updater.controls)
-        plan.ops = _by_branch(plan.ops, plan.outputs[OUTPUT])
+        plan.ops = _by_branch(plan)
         self._backward = backward = (
             compile_backward(network, plan, updater.natural_gradient.sides)
             if mode.training
@@ -92,7 +93,11 @@ class Program:
         self._measures = [executor.bind([MeasureEnergies(backward.samples, keep)]) for keep in (False, True)]
         self._correlations = {kind: executor.bind(ops) for kind, ops in backward.correlations.items()}
         self._updates: dict[tuple[frozenset[int], bool, bool], Launch] = {}
-        self.run = device.capture(self._steps)
+
+    def capture(self) -> Self:
+        """Wait for the kernels, which have been compiling since it was made. Then it can `run`."""
+        self.run = self._device.capture(self._steps)
+        return self
 
     @property
     def rows(self) -> dict[int, int]:
@@ -140,13 +145,22 @@ class Program:
             totals += [*chain, -losses.sum(dtype=np.float64, where=np.isfinite(losses))]
 
 
-def _by_branch(ops: list[Op], output: View) -> list[Op]:
-    """First what `output` needs, and masks, which have no one target. So a product precedes its reader."""
-    needed, first = {output.buffer}, set()
+def _by_branch(plan: Plan) -> list[Op]:
+    """What the outputs share, and then the heads side by side. A product still precedes its reader."""
+    needs = {name: _needed_for(view, plan.ops) for name, view in plan.outputs.items()}
+    for op in set(plan.ops) - needs[OUTPUT]:
+        op.stream = NUM_SIDE_STREAMS - 1
+    shared = set.intersection(*needs.values())
+    return sorted(plan.ops, key=lambda op: (op not in shared, op in needs[OUTPUT]))
+
+
+def _needed_for(output: View, ops: list[Op]) -> set[Op]:
+    """Masks have no one target, and always count."""
+    buffers, needed = {output.buffer}, set()
     for op in reversed(ops):
         if (target := getattr(op, "target", None)) is None:
-            first.add(op)
-        elif target.buffer in needed:
-            first.add(op)
-            needed.update(view.buffer for view in op.sources())
-    return sorted(ops, key=lambda op: op not in first)
+            needed.add(op)
+        elif target.buffer in buffers:
+            needed.add(op)
+            buffers.update(view.buffer for view in op.sources())
+    return needed

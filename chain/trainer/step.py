@@ -114,6 +114,7 @@ class Trainer:
             batchnorm_decay=opts.batchnorm_stats_scale,
         )
         self._totals = device.zeros(len(TOTALS), np.float64)
+        self._training_mode = Mode(True, masks=True, training=True, self_repair=opts.self_repair)
         self._minibatches = self._passes = 0  # backstitch makes two passes over a minibatch
         self._in_flight: deque[Prepared] = deque(maxlen=STEPS_IN_FLIGHT + 1)
         self._required_times = functools.cache(self._find_required_times)
@@ -145,10 +146,15 @@ class Trainer:
         data, *staged = self.device.stage(numerators.data, *inputs.values())
         return Prepared(shape, dict(zip(inputs, staged, strict=True)), data)
 
+    def load_kernels(self, shape: Shape) -> None:
+        """Start to compile what `step` and `evaluate` need for such minibatches, and do not wait for it."""
+        for mode in self._training_mode, TEST_MODE:
+            self._program(shape, mode)
+
     def step(self, minibatch: Prepared, learning_rate: float | None = None) -> None:
         """Queue one update. A layer takes `learning_rate` times its factor, or else the model's rate."""
         opts = self._opts
-        program = self._load(minibatch, Mode(True, masks=True, training=True, self_repair=opts.self_repair))
+        program = self._load(minibatch, self._training_mode)
         if learning_rate is not None:
             self._nnet.set_learning_rate(learning_rate)
         if self._passes == 0:
@@ -303,6 +309,9 @@ class Trainer:
 
     def _compile(self, shape: Shape, mode: Mode, _masks: tuple[float, ...]) -> Program:
         self.device.synchronize()  # the program that this one pushes out of the cache may still be running
+        return self._program(shape, mode).capture()
+
+    def _program(self, shape: Shape, mode: Mode) -> Program:
         return Program(
             self._network, self._updater, self._graph, self._chain_opts, self._outputs, shape, mode
         )

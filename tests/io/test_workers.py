@@ -1,5 +1,7 @@
+import logging
 import math
 import os
+from functools import partial
 
 import pytest
 
@@ -22,6 +24,23 @@ def test_batches_give_the_results_of_single_items(count):
     with Workers(count) as workers:
         for size in (0, 1, 16, 101):
             assert list(workers.map_in_batches(abs, range(-size, 0))) == list(range(size, 0, -1))
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_started_job_gives_its_result_or_its_error_beside_others(count):
+    with Workers(count) as workers:
+        root, failure = (workers.start(partial(math.sqrt, x)) for x in (4, -1))
+        assert list(workers.map(abs, [-1, -2], 3)) == [1, 2]
+        assert root() == 2
+        with pytest.raises(ValueError):
+            failure()
+
+
+@pytest.mark.parametrize("level", [logging.INFO, logging.WARNING])
+def test_what_a_job_logs_comes_to_the_caller(caplog, level):
+    with Workers(1) as workers, caplog.at_level(level, "chain.job"):
+        list(workers.map(partial(logging.getLogger("chain.job").info, "job %d"), [1, 2], 1))
+    assert caplog.messages == ["job 1", "job 2"] * (level == logging.INFO)
 
 
 def test_a_dead_process_names_its_job():

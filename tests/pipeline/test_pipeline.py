@@ -60,6 +60,20 @@ def test_worker_processes_give_the_same_model(tiny_corpus, tiny_experiment, tmp_
     assert (tmp_path / "final.mdl").read_bytes() == (tiny_experiment / "final.mdl").read_bytes()
 
 
+def test_kernels_begin_to_compile_before_training(gpu, tiny_corpus, tmp_path, monkeypatch):
+    """That thread's faults are dropped, so nothing else would show that it no longer works."""
+    loaded, load_kernels = [], Trainer.load_kernels
+    monkeypatch.setattr(Trainer, "load_kernels", lambda *given: loaded.append(load_kernels(*given)))
+
+    def stop(task, *_):
+        assert loaded == [None] and task.graph._layouts
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("chain.pipeline.task.Task.run", stop)
+    with pytest.raises(KeyboardInterrupt):
+        train_tiny(tiny_corpus, tmp_path, use_gpu="yes", **QUICK)
+
+
 def test_the_model_recognises_other_utterances(tiny_corpus, tmp_path):
     from chain.cli import chain_decode, chain_make_graph
 
