@@ -6,8 +6,8 @@
 //
 // The path to shared memory bounds the product, and the wait for global memory bounds the rest. So loads are asked for
 // as early as registers allow. Saved values and results pass with streaming hints (__stcs, __ldcs), so that they do not
-// push the arcs out of the L2 cache. In the first half PAIRED blocks keep step, since neighbours that read the same arcs at
-// the same time get them sooner.
+// push the arcs out of the L2 cache. PAIRED blocks keep step, since neighbours that read the same arcs at the same time
+// get them sooner.
 #include "arc_stream.cuh"
 #include "derivative.cuh"
 #include "pairs.cuh"
@@ -253,7 +253,7 @@ struct Sweep {
     float* vector = other;
     other = table, table = vector;
     __syncthreads();
-    if (!SECOND) keep_step();
+    keep_step();
     const int j = THREADS - 1 - thread_now();
     if (!SECOND && j < SEQUENCES) prefetch(frames(step + !FORWARD)[j].output, batch.num_pdfs);  // it slows the SECOND half
     __syncwarp();
@@ -459,8 +459,7 @@ struct Sweep {
     float* middle = history.slot(batch, blockIdx.x, !FORWARD);
     steps = 0;
     FOR_SEQUENCES(j) {
-      steps = max(steps, num_steps(length(j)));
-      if (PAIRED && !SECOND) steps = max(steps, num_steps(batch.lengths[sequence(j, blockIdx.x ^ 1)]));
+      FOR(i, 1 + PAIRED) steps = max(steps, num_steps(batch.lengths[sequence(j, blockIdx.x ^ i)]));
       overlap[j] = SECOND ? history.overlap(batch, sequence(j)) : 0, squares[j] = 0;
       FOR_STATES(k, state) value[k][j] = SECOND ? middle[place(k) + j] : (1 + leak) * (FORWARD ? own(graph.states)[state] : 1);
     }
@@ -497,7 +496,7 @@ __device__ __forceinline__ void sweep(const Graph& graph, const Minibatch& batch
 
 // The halves are compiled apart, and so at once.
 #ifndef ONLY_FIRST_HALF
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1)
     den_from_middle(Graph graph, Minibatch batch, float* values, double* sums, float leak, Derivative target) {
   sweep<true>(graph, batch, {values, sums}, leak, target);
 }
