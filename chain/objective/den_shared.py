@@ -35,6 +35,7 @@ from cudamatrix.matrix import CuMatrix
 
 STATIC_SHARED_BYTES = 2048
 L1_BYTES = 32 * 1024  # arcs kept in shared memory leave this much to the cache, which loads in flight need
+PAIRED_BYTES = 512 * 1024  # with fewer arcs to fetch in a frame, keeping step costs more than it gains
 PADDING = 128
 
 
@@ -168,17 +169,17 @@ def _bits(places: np.ndarray) -> int:
 def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: int) -> Layout:
     graph, by_pairs, followers = _arrange(graph, shape)
     room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
-    matrices, arrays, resident_bytes, is_streamed = [], [], 0, False
+    matrices, arrays, resident_bytes = [], [], 0
     for pairs in by_pairs:
         stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences, shape.depth)
         resident_warps = int((stream.offsets[1:] * STEP_BYTES <= room).sum())
         resident_bytes = max(resident_bytes, int(stream.offsets[resident_warps]) * STEP_BYTES)
-        is_streamed |= resident_warps < shape.threads // WARP
         arrays += [device.array(stream.words), device.array(stream.offsets)]
         matrices.append(struct(*arrays[-2:], stream.unit, resident_warps))
     pdfs = (graph.entry_pdf | graph.loop_pdf << 16).view(np.float32)
     arrays.append(device.array(np.stack([graph.initial, graph.loop_weight, pdfs])))
     usual = float(np.median(graph.loop_weight))
     varied = _bits(np.flatnonzero(graph.loop_weight != usual) // shape.threads)
-    kernel = partial(_kernel, shape, Traits(followers, varied, paired=device.has_boxes and is_streamed))
+    paired = device.has_boxes and arrays[0].nbytes - resident_bytes > PAIRED_BYTES
+    kernel = partial(_kernel, shape, Traits(followers, varied, paired))
     return Layout(struct(*matrices, arrays[-1], usual), shape.shared_bytes + resident_bytes, kernel, arrays)

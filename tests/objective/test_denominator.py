@@ -64,6 +64,27 @@ def test_many_sequences(back_end, count):
     check(back_end, random_den_fst(rng), random_output(rng, 3 * count, 23), rng.integers(1, 4, count))
 
 
+@pytest.mark.parametrize("count", [3, 133])
+def test_blocks_that_keep_step_may_differ_in_length(gpu, monkeypatch, count):
+    monkeypatch.setattr("chain.objective.den_shared.PAIRED_BYTES", -np.inf)
+    rng = np.random.default_rng(0)
+    check(gpu, random_den_fst(rng), random_output(rng, 5 * count, 23), rng.permutation(count) * 5 % 6)
+
+
+def test_calls_that_come_again_follow_their_arguments(back_end):
+    """A GPU replays those with the same addresses."""
+    rng = np.random.default_rng(0)
+    graphs = [DenominatorGraph(random_den_fst(rng), 23) for _ in range(2)]
+    output, deriv = back_end.empty((6, 23)), back_end.empty((6, 23))
+    for graph, leak, weight in [(0, 0.1, 1)] * 3 + [(1, 0.1, 1), (0, 0.2, 1), (0, 0.1, 2), (0, 0.1, 1)]:
+        back_end.upload(output, scores := random_output(rng, 6, 23))
+        back_end.fill_zero(deriv)
+        opts, fst = ChainTrainingOptions(leaky_hmm_coefficient=leak), graphs[graph].fst
+        DenominatorComputation(opts, graphs[graph], 1, output).backward(weight, deriv)
+        _, expected = reference.denominator(fst, reference.initial_probs(fst), scores, leak)
+        assert_allclose(back_end.to_host(deriv) / weight, expected, atol=ATOL, rtol=0)
+
+
 def test_long_rows_and_several_states_to_a_thread(back_end):
     rng = np.random.default_rng(1)
     check(back_end, random_den_fst(rng, 1100, 1300, degree=5), random_output(rng, 5 * 3, 1300), [5, 4, 2])
