@@ -13,7 +13,6 @@ from chain.batches.records import RecordFile, write_records
 from chain.data.data_dir import Utterance
 from chain.data.features import NetworkInput
 from chain.fst.fst_batch import FstBatch, start_at_zero
-from chain.io.background import ordered_map
 from chain.io.fst import ARC, Fst, offsets_of
 from chain.supervision.phone_lattice import ALTERNATIVE, PhoneAlignment
 from cudamatrix.jit import jit
@@ -22,7 +21,6 @@ _LEVEL = np.dtype("<i2")
 _TOP_LEVEL = np.iinfo(_LEVEL).max
 _STATE = np.dtype([("num_arcs", "<i4"), ("final", "<f4")])
 _SEGMENT = np.dtype(("<i4", (3,)))
-_QUANTIZERS = 4  # threads
 _READ_TOGETHER = 256  # alignments
 
 
@@ -49,8 +47,7 @@ class FeatureStore(RecordFile):
         counts = [
             (name, "<i4") for name in ("utterance", "frames", "dim", "ivectors", "ivector_dim", "period")
         ]
-        records = ordered_map(lambda pair: record(*pair), inputs, _QUANTIZERS, 4 * _QUANTIZERS)
-        write_records(path, [*counts, ("scale", "<f4")], records)
+        write_records(path, [*counts, ("scale", "<f4")], (record(*pair) for pair in inputs))
 
     def frames(self, utterances: np.ndarray, times: np.ndarray) -> np.ndarray:
         """float32 (F, N, dim) at `times` (F, N), ascending in F. An utterance's end frames repeat."""
