@@ -19,7 +19,7 @@ from chain.objective.batch_shape import BatchShape
 from chain.objective.numerator_batch import HEADER_WORDS, Capacity, read_record
 from cudamatrix.device import Array, Device
 from cudamatrix.jit import jit
-from cudamatrix.kernel import c_type, load_kernel, vector_width
+from cudamatrix.kernel import Kernel, c_type, load_kernel, vector_width
 from cudamatrix.loss import cross_entropy_on_cpu
 from cudamatrix.matrix import CuMatrix
 from cudamatrix.threads import parallel_for
@@ -110,8 +110,7 @@ class NumeratorComputation:
     ) -> None:
         """Each row's loss against the posteriors, and deriv = -factor * row_weights * its derivative."""
         if self._device.is_gpu:
-            kind = c_type(np.float32 if deriv is None else deriv.dtype)
-            kernel = load_kernel(KERNELS / "xent.cu", "xent", DERIV=kind, WIDTH=vector_width(logits, deriv))
+            kernel = xent_kernel(logits, deriv)
             given = self._shape.struct(logits, self._lengths), self.data, self.occupancy, scales, row_weights
             kernel(logits.num_rows, 256, *given, float(factor), deriv, deriv.stride if deriv else 0, losses)
             return
@@ -196,3 +195,8 @@ def _forward_backward(
                     occupancy[t, place] += int(math.exp(alpha + term) * ONE + 0.5)
             values[cell] = best if total == 1 else best + math.log(total)
     return log_prob
+
+
+def xent_kernel(logits: CuMatrix, deriv: CuMatrix | None) -> Kernel:
+    kind = c_type(np.float32 if deriv is None else deriv.dtype)
+    return load_kernel(KERNELS / "xent.cu", "xent", DERIV=kind, WIDTH=vector_width(logits, deriv))

@@ -46,7 +46,7 @@ class Capacity(NamedTuple):
     is_narrow: bool  # whether, on average, a frame has only a few states
 
 
-USUAL_CAPACITY = Capacity(_MIN_CELLS // 4, _MIN_CELLS, is_narrow=True)
+LEAST_CAPACITY = Capacity(_MIN_CELLS // 4, _MIN_CELLS, is_narrow=True)
 
 
 class Sections(NamedTuple):

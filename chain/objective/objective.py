@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from chain.objective import numerator
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import count_frames, denominator_pass
@@ -53,8 +54,11 @@ class ChainObjective:
         self.totals = allocate(4, np.float64)  # objf, l2_term, weight, dropped sequences
 
     def load_kernels(self, deriv: np.dtype) -> None:
-        """Start to compile the slowest kernels in the background, for a derivative of that type."""
+        """Start to compile what `run` needs in the background, for a derivative of that type."""
         self._denominator.load_kernels(deriv)
+        if self._device.is_gpu:
+            load_kernel(numerator.SOURCE, "numerator_forward_backward")
+            load_kernel(SOURCE, "chain_totals")
 
     def run(
         self, numerators: Array, output: CuMatrix, deriv: CuMatrix | None, *beside: Callable[[], object]

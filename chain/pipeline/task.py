@@ -10,7 +10,7 @@ from pathlib import Path
 from chain.experiment.metrics import MetricsLog
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.numerator_batch import USUAL_CAPACITY
+from chain.objective.numerator_batch import LEAST_CAPACITY
 from chain.pipeline.network import with_learning_rate_factors
 from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
@@ -65,7 +65,7 @@ def load_kernels(
     nnet: Nnet, graph: DenominatorGraph, opts: TrainOptions, device: Device, size: int, factor: int
 ) -> None:
     """Start to compile what a task will need for minibatches of `size` chunks. Any thread may call this."""
-    shape = Shape(size, opts.chunk_width // factor, factor, USUAL_CAPACITY)
+    shape = Shape(size, opts.chunk_width // factor, factor, LEAST_CAPACITY)
     with device.selected():
         _trainer(nnet, graph, opts, device, 0).load_kernels(shape)
     gc.collect()

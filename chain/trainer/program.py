@@ -18,6 +18,7 @@ from chain.nnet.ops.preconditioner import Kind, MeasureEnergies
 from chain.nnet.plan import Plan
 from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
+from chain.objective.numerator import xent_kernel
 from chain.objective.numerator_batch import Capacity
 from chain.objective.objective import ChainObjective
 from chain.objective.options import ChainTrainingOptions
@@ -77,6 +78,8 @@ class Program:
             opts, graph, device, shape.num_sequences, shape.num_frames, shape.capacity, executor.allocate
         )
         objective.load_kernels(network.dtype)
+        if device.is_gpu:
+            self._add_up = load_kernel(Path(__file__).parent / "kernels/totals.cu", "add_to_totals")
         values = {name: executor.matrix(view) for name, view in plan.outputs.items()}
         derivs = {name: executor.matrix(view) for name, view in backward.derivs.items()}
         xent = []
@@ -86,6 +89,8 @@ class Program:
         if XENT_OUTPUT in values:
             operands = values[XENT_OUTPUT], derivs.get(XENT_OUTPUT), self._xent_losses
             xent.append(functools.partial(objective.run_xent, *operands))
+            if device.is_gpu:
+                xent_kernel(*operands[:2])  # starts to compile
         forward = executor.bind([*backward.clearing, *absorb_products(plan.ops, device)])
         chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), *xent)
         self._steps = in_turn(forward, chain, executor.bind(absorb_products(backward.ops, device)))
@@ -139,8 +144,7 @@ class Program:
         """totals: float64, laid out as TOTALS. Rows of dropped sequences may have no finite cross-entropy."""
         chain, losses = self._objective.totals, self._xent_losses
         if self._device.is_gpu:
-            kernel = load_kernel(Path(__file__).parent / "kernels/totals.cu", "add_to_totals")
-            kernel(1, 1024, totals, chain, losses, losses.size)
+            self._add_up(1, 1024, totals, chain, losses, losses.size)
         else:
             totals += [*chain, -losses.sum(dtype=np.float64, where=np.isfinite(losses))]
 
