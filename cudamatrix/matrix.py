@@ -103,7 +103,7 @@ class CuMatrix:
 
 
 def has_contiguous_rows(array: Array) -> bool:
-    return array.size == 0 or array.shape[-1] == 1 or array.strides[-1] == array.itemsize
+    return array.strides[-1] == array.itemsize or array.size == 0 or array.shape[-1] == 1
 
 
 def tile_launch(rows: int, cols: int, threads: int = 256) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -51,9 +51,8 @@ def read_cmvn_stats(path: Path) -> np.ndarray:
 
 
 def cmvn_stats(features: np.ndarray) -> np.ndarray:
-    stats = np.zeros((2, features.shape[1] + 1))
-    stats[0, :-1] = features.sum(axis=0, dtype=np.float64)
-    stats[1, :-1] = np.square(features, dtype=np.float64).sum(axis=0)
+    stats, values = np.zeros((2, features.shape[1] + 1)), features.astype(np.float64)
+    stats[:, :-1] = np.einsum("td->d", values), np.einsum("td,td->d", values, values)
     stats[0, -1] = len(features)
     return stats
 

@@ -138,7 +138,7 @@ def compute_mfcc(samples: np.ndarray, opts: MfccOptions, rng: np.random.Generato
         frames = _frames(samples.astype(np.float32, copy=False), opts)
         for first in range(0, len(features), _BLOCK_FRAMES):
             block = slice(first, min(first + _BLOCK_FRAMES, len(features)))
-            features[block] = _cepstra(frames[block].copy(), opts, rng)
+            features[block] = _cepstra(frames[block], opts, rng)
     return features
 
 
@@ -152,17 +152,16 @@ def _frames(samples: np.ndarray, opts: MfccOptions) -> np.ndarray:
 
 
 def _cepstra(frames: np.ndarray, opts: MfccOptions, rng: np.random.Generator) -> np.ndarray:
-    """The features of `frames`, which are overwritten."""
     window, banks, dct = _tables(opts)
-    if opts.dither:
-        frames += _dither(len(frames), opts, rng)
+    frames = _dithered(frames, opts, rng) if opts.dither else frames.copy()
     if opts.remove_dc_offset:
         frames -= frames.mean(axis=1, keepdims=True)
-    padded = np.zeros((len(frames), opts.fft_size), np.float32)
-    emphasised = padded[:, : opts.window_size]
-    emphasised[:, 1:] = frames[:, 1:] - opts.preemphasis_coefficient * frames[:, :-1]
+    samples, emphasised = frames.ravel(), np.empty_like(frames)
+    later = emphasised.ravel()[1:]  # as one row, which is quicker
+    np.subtract(samples[1:], np.multiply(samples[:-1], opts.preemphasis_coefficient, out=later), out=later)
     emphasised[:, 0] = (1 - opts.preemphasis_coefficient) * frames[:, 0]
-    emphasised *= window
+    padded = np.zeros((len(frames), opts.fft_size), np.float32)
+    emphasised = np.multiply(emphasised, window, out=padded[:, : opts.window_size])
     parts = np.fft.rfft(padded, norm="ortho").view(np.float32)  # unscaled, it works in float64
     cepstra = np.log(np.maximum(np.square(parts, out=parts) @ banks, _EPSILON)) @ dct
     if opts.use_energy:
@@ -175,11 +174,12 @@ def _cepstra(frames: np.ndarray, opts: MfccOptions, rng: np.random.Generator) ->
     return cepstra
 
 
-def _dither(num_frames: int, opts: MfccOptions, rng: np.random.Generator) -> np.ndarray:
+def _dithered(frames: np.ndarray, opts: MfccOptions, rng: np.random.Generator) -> np.ndarray:
     """Each frame takes a random stretch of one run of noise. New noise for each would double the time."""
     noise = opts.dither * rng.standard_normal(_NOISE_WINDOWS * opts.window_size, dtype=np.float32)
     stretches = np.lib.stride_tricks.sliding_window_view(noise, opts.window_size)
-    return stretches[rng.integers(len(stretches), size=num_frames)]
+    chosen = stretches[rng.integers(len(stretches), size=len(frames))]
+    return np.add(chosen, frames, out=chosen)
 
 
 @functools.cache

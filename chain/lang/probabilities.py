@@ -18,6 +18,7 @@ were heard, and lines without phones for `<s>`, `</s>` and, with P(s), `<eps>`.
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from chain.errors import FormatError
@@ -46,6 +47,7 @@ def learn_probabilities(
     An utterance is its (word, phones) in order, with word 0 for optional silence.
     """
 
+    @cache
     def spelled(word: int, phones: tuple[int, ...]) -> Key:
         return lang.words.symbol(word), tuple(map(lang.phones.symbol, phones))
 
@@ -72,6 +74,7 @@ def learn_probabilities(
     def total(key: Key) -> int:
         return followed[key, True] + followed[key, False]
 
+    @cache
     def silence_after(key: Key) -> float:
         return Pauses((followed[key, True] + _SMOOTHING * overall) / (total(key) + _SMOOTHING)).bounded()[0]
 

@@ -122,7 +122,7 @@ class CpuDenominator:
                 )
                 weights = row_weights[:, sequences].copy()
                 terms = (
-                    target.scales[sequences],
+                    target.scales[sequences] * np.float32(target.factor),
                     weights,
                     float(target.l2),
                     float(target.penalty),
@@ -133,7 +133,7 @@ class CpuDenominator:
 
         parallel_for(self._groups, run)
         if target.numerator is not None:
-            target.numerator.add_occupancy(1.0, target.scales, target.row_weights, target.deriv)
+            target.numerator.add_occupancy(target.factor, target.scales, target.row_weights, target.deriv)
 
 
 def _padded(lengths: np.ndarray) -> np.ndarray:

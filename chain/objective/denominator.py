@@ -59,7 +59,7 @@ class DenominatorComputation:
         self._device = device = output.device
         frames = count_frames(output, graph, num_sequences)
         if lengths is None:
-            self._lengths = _full_lengths(device, num_sequences, frames)
+            self._lengths = _filled(device, num_sequences, frames, np.int32)
         else:
             self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
         leak, batch = float(opts.leaky_hmm_coefficient), BatchShape(num_sequences, frames)
@@ -84,8 +84,9 @@ class DenominatorComputation:
         if not self._has_run:
             self.forward()
         with common_device(deriv, self._output).selected():
-            scales = self._device.xp.full(len(self._lengths), -weight, np.float32)
-            self._pass.backward(self._output, self._lengths, Derivative(deriv, scales, accumulate=True))
+            ones = _filled(self._device, len(self._lengths), 1, np.float32)
+            target = Derivative(deriv, ones, factor=-float(weight), accumulate=True)
+            self._pass.backward(self._output, self._lengths, target)
 
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:
@@ -104,8 +105,8 @@ def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) 
 
 
 @functools.lru_cache(64)
-def _full_lengths(device: Device, num_sequences: int, frames: int) -> Array:
-    return device.array(np.full(num_sequences, frames, np.int32))
+def _filled(device: Device, size: int, value: int, dtype: type) -> Array:
+    return device.array(np.full(size, value, dtype))
 
 
 def _checked_lengths(lengths: ArrayLike, num_sequences: int, frames: int) -> np.ndarray:

@@ -17,10 +17,10 @@ from cudamatrix.matrix import CuMatrix
 class Derivative:
     """For frame t of sequence n, with y the output and `num` and `den` the two occupancies:
 
-        deriv = row_weights[t * N + n] * (scales[n] * (num - den - l2 * y) - penalty * (y - clamped y))
+        deriv = row_weights[t * N + n] * (s * (num - den - l2 * y) - penalty * (y - clamped y))
 
-    It is zero on padded rows and where the scale is zero. Without a numerator, `num` is zero. To
-    `accumulate` is to add only the part from `den` to `deriv`, and leave those rows alone.
+    where s = factor * scales[n]. It is zero on padded rows and where the scale is zero. Without a numerator,
+    `num` is zero. To `accumulate` is to add only the part from `den` to `deriv`, and leave those rows alone.
     """
 
     deriv: CuMatrix
@@ -29,13 +29,15 @@ class Derivative:
     row_weights: Array | None = None
     l2: float = 0.0
     penalty: float = 0.0
+    factor: float = 1.0
     accumulate: bool = False
 
     def struct(self) -> Struct:
         """`Derivative` of kernels/derivative.cuh."""
         numerator = (self.numerator.data, self.numerator.occupancy) if self.numerator else (None, None)
         arrays = self.deriv, self.scales, self.row_weights, *numerator
-        return struct(*arrays, self.deriv.stride, float(self.l2), float(self.penalty), self.accumulate)
+        numbers = map(float, (self.l2, self.penalty, self.factor))
+        return struct(*arrays, self.deriv.stride, *numbers, self.accumulate)
 
 
 class DenominatorPass(Protocol):

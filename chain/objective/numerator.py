@@ -45,6 +45,12 @@ class NumeratorComputation:
             starts = (self._workspace.data.ptr + 4 * words * capacity.cells for words in (4, 0, 2))
             self._parts = tuple(map(np.uint64, starts))  # float32 scores, and float64 alphas and betas
 
+    def load_kernels(self, logits: CuMatrix | None, deriv: CuMatrix | None) -> None:
+        """Start to compile what a GPU needs for `run`, and for the `cross_entropy` of any logits."""
+        load_kernel(SOURCE, "numerator_forward_backward")
+        if logits is not None:
+            _xent_kernel(logits, deriv)
+
     def run(self, data: Array, lengths: Array, output: CuMatrix, *, crowded: bool = False) -> None:
         """Fill `log_probs` and `occupancy`. `data` is a `NumeratorBatch`'s array, on the device.
 
@@ -110,7 +116,7 @@ class NumeratorComputation:
     ) -> None:
         """Each row's loss against the posteriors, and deriv = -factor * row_weights * its derivative."""
         if self._device.is_gpu:
-            kernel = xent_kernel(logits, deriv)
+            kernel = _xent_kernel(logits, deriv)
             given = self._shape.struct(logits, self._lengths), self.data, self.occupancy, scales, row_weights
             kernel(logits.num_rows, 256, *given, float(factor), deriv, deriv.stride if deriv else 0, losses)
             return
@@ -197,6 +203,6 @@ def _forward_backward(
     return log_prob
 
 
-def xent_kernel(logits: CuMatrix, deriv: CuMatrix | None) -> Kernel:
+def _xent_kernel(logits: CuMatrix, deriv: CuMatrix | None) -> Kernel:
     kind = c_type(np.float32 if deriv is None else deriv.dtype)
     return load_kernel(KERNELS / "xent.cu", "xent", DERIV=kind, WIDTH=vector_width(logits, deriv))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from chain.objective import numerator
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.denominator import count_frames, denominator_pass
@@ -53,11 +52,11 @@ class ChainObjective:
         self.scales = allocate(num_sequences, np.float32)  # each sequence's weight; 0 if it was dropped
         self.totals = allocate(4, np.float64)  # objf, l2_term, weight, dropped sequences
 
-    def load_kernels(self, deriv: np.dtype) -> None:
-        """Start to compile what `run` needs in the background, for a derivative of that type."""
-        self._denominator.load_kernels(deriv)
+    def load_kernels(self, deriv: np.dtype, logits: CuMatrix | None, xent_deriv: CuMatrix | None) -> None:
+        """Start to compile what `run` needs for a derivative of that type, and `run_xent` for these."""
         if self._device.is_gpu:
-            load_kernel(numerator.SOURCE, "numerator_forward_backward")
+            self._denominator.load_kernels(deriv)
+            self._numerator.load_kernels(logits, xent_deriv)
             load_kernel(SOURCE, "chain_totals")
 
     def run(

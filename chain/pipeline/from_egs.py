@@ -83,7 +83,7 @@ def train_from_egs(run: Run, egs_dir: Path, data_dir: Path, lang: Lang) -> None:
     write_object(run.directory / "0.trans_mdl", graphs.transition_model.write)
     write_object(run.directory / "tree", graphs.tree.write)
     copy_into(run, graphs.path("den_fst"))
-    run.train_model(nnet, source, recipe)
+    run.train_model(nnet, run.read_graph(nnet), source, recipe)
 
 
 def _some_keys(egs_dir: Path) -> list[str]:

@@ -180,9 +180,10 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
         else:
             num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
             nnet = new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
-        with run.loading_kernels(nnet, recipe, given.factor):
+        graph = run.read_graph(nnet)
+        with run.loading_kernels(nnet, graph, recipe.minibatch_size, given.factor):
             examples = _make_examples(run, corpus, given, recipe)
-    run.train_model(nnet, corpus.minibatches(examples, nnet, recipe, opts), recipe)
+    run.train_model(nnet, graph, corpus.minibatches(examples, nnet, recipe, opts), recipe)
 
 
 def _workers(hours: float) -> Workers:

@@ -4,11 +4,11 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from chain.errors import DataError
@@ -53,6 +53,10 @@ class Run:
         """The folder of what is needed only until the final model is written."""
         return self.directory / "work"
 
+    @property
+    def _checkpoint(self) -> Path:
+        return self.work / "training_checkpoint.npz"
+
     @contextmanager
     def stage(self, name: str) -> Iterator[Details]:
         """Time a stage, and log and record what it puts in the yielded dictionary."""
@@ -77,28 +81,26 @@ class Run:
         for reason, count in counts.items():
             self.metrics.write(SkippedRecord(stage, reason, count, total, unit))
 
+    def read_graph(self, nnet: Nnet) -> DenominatorGraph:
+        path = Experiment.open(self.directory, needs=()).path("den_fst")
+        return DenominatorGraph.read(path, nnet.dim("output"))
+
     @contextmanager
-    def loading_kernels(self, nnet: Nnet, recipe: Recipe, factor: int) -> Iterator[None]:
+    def loading_kernels(self, nnet: Nnet, graph: DenominatorGraph, size: int, factor: int) -> Iterator[None]:
         """The GPU's kernels for `train_model` start to compile during the block. Faults are left to it."""
         with ThreadPoolExecutor(1) as thread:
-            if self.device.is_gpu:
-                graph, size = self._read_graph(nnet.dim("output")), recipe.minibatch_size
+            if self.device.is_gpu and not self._checkpoint.exists():
                 thread.submit(load_kernels, nnet, graph, self.opts, self.device, size, factor)
             yield
 
-    @cached_property
-    def _read_graph(self) -> Callable[[int], DenominatorGraph]:
-        return cache(
-            partial(DenominatorGraph.read, Experiment.open(self.directory, needs=()).path("den_fst"))
-        )
-
-    def train_model(self, nnet: Nnet, source: MinibatchSource, recipe: Recipe) -> None:
-        """Train from `nnet` or the checkpoint, on the folder's graphs, and write its final.mdl."""
-        opts, experiment = self.opts, Experiment.open(self.directory, needs=())
-        stage, checkpoint = "training", self.work / "training_checkpoint.npz"
+    def train_model(
+        self, nnet: Nnet, graph: DenominatorGraph, source: MinibatchSource, recipe: Recipe
+    ) -> None:
+        """Train from `nnet` or the checkpoint, and write the folder's final.mdl."""
+        stage, opts, experiment = "training", self.opts, Experiment.open(self.directory, needs=())
         if not opts.init:
             estimate_lda(nnet, lambda: source.epoch(0))
-        task = Task(stage, nnet, self._read_graph(nnet.dim("output")), source, recipe, opts, checkpoint)
+        task = Task(stage, nnet, graph, source, recipe, opts, self._checkpoint)
         schedule, ranks = task.schedule(self.ranks.size), self.ranks
         size = f"{nnet.num_parameters():,} parameters, {schedule.num_steps} steps"
         if ranks.size > 1:

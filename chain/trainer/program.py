@@ -18,7 +18,6 @@ from chain.nnet.ops.preconditioner import Kind, MeasureEnergies
 from chain.nnet.plan import Plan
 from chain.nnet.updater import Leftovers, Updater
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.numerator import xent_kernel
 from chain.objective.numerator_batch import Capacity
 from chain.objective.objective import ChainObjective
 from chain.objective.options import ChainTrainingOptions
@@ -77,11 +76,11 @@ class Program:
         self._objective = objective = ChainObjective(
             opts, graph, device, shape.num_sequences, shape.num_frames, shape.capacity, executor.allocate
         )
-        objective.load_kernels(network.dtype)
         if device.is_gpu:
             self._add_up = load_kernel(Path(__file__).parent / "kernels/totals.cu", "add_to_totals")
         values = {name: executor.matrix(view) for name, view in plan.outputs.items()}
         derivs = {name: executor.matrix(view) for name, view in backward.derivs.items()}
+        objective.load_kernels(network.dtype, values.get(XENT_OUTPUT), derivs.get(XENT_OUTPUT))
         xent = []
         self._xent_losses = executor.allocate(values[OUTPUT].num_rows)[
             : values[OUTPUT].num_rows * (XENT_OUTPUT in values)
@@ -89,8 +88,6 @@ class Program:
         if XENT_OUTPUT in values:
             operands = values[XENT_OUTPUT], derivs.get(XENT_OUTPUT), self._xent_losses
             xent.append(functools.partial(objective.run_xent, *operands))
-            if device.is_gpu:
-                xent_kernel(*operands[:2])  # starts to compile
         forward = executor.bind([*backward.clearing, *absorb_products(plan.ops, device)])
         chain = functools.partial(objective.run, numerators, values[OUTPUT], derivs.get(OUTPUT), *xent)
         self._steps = in_turn(forward, chain, executor.bind(absorb_products(backward.ops, device)))

@@ -17,7 +17,7 @@ struct Derivative {
   const int* numerators;
   const int* occupancy;
   int deriv_stride;
-  float l2, penalty;
+  float l2, penalty, factor;
   int accumulate;
 };
 
@@ -31,7 +31,8 @@ struct RowDerivative {
 
   RowDerivative() = default;
   __device__ RowDerivative(const Derivative& target, const Minibatch& batch, int t, int n) {
-    const float scale = target.scales[n], weight = target.row_weights ? -target.row_weights[t * batch.num_sequences + n] : -1;
+    const float scale = target.factor * target.scales[n];
+    const float weight = target.row_weights ? -target.row_weights[t * batch.num_sequences + n] : -1;
     by_count = weight * scale / ONE, by_output = weight * scale * target.l2, by_excess = weight * target.penalty;
   }
   __device__ float operator()(int count, float y) const {
