@@ -147,7 +147,7 @@ class AudioReader:
                 if size >= most * _BYTES_PER_WORKER:
                     break
             count = min(most, len(names), size // _BYTES_PER_WORKER)
-            self._workers = Workers(count if count > 1 else 0)
+            self._workers = Workers(count if count > 1 else 0, __name__)
         return self._workers
 
     def _recordings(self, utterances: list[Utterance]) -> list[_Recording]:

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import heapq
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -23,8 +24,9 @@ import numpy as np
 
 from chain.hmm.flat_tree import set_of_phone
 from chain.hmm.tree import PDF_CLASS, Node, Split, Table, Tree, select
-from chain.hmm.tree_stats import TreeStats, sum_rows
+from chain.hmm.tree_stats import TreeStats
 from chain.lang.lang import Lang
+from cudamatrix.jit import jit
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,8 @@ class _Grower:
         self.events, self.sums = stats.totals()
         self.width, self.num_classes, self.min_count = stats.context_width, stats.num_classes, min_count
         self.dim = self.sums.shape[1] // 2
-        self.floor = _VARIANCE_FLOOR * np.maximum(self._variance(self.sums.sum(axis=0)), 1e-8)
+        means, squares = np.split(self.sums[:, 1:].sum(axis=0) / self.sums[:, 0].sum(), 2)
+        self.floor = _VARIANCE_FLOOR * np.maximum(squares - means**2, 1e-8)
         self.sets = set_of_phone(lang.phone_sets)[self.events[:, 1]]
         questions = [*self._phone_clusters(lang), *lang.extra_questions]
         self.questions = np.zeros((len(questions) + 1, lang.real_phones[-1] + 1), bool)  # [question, phone]
@@ -84,28 +87,14 @@ class _Grower:
 
     def _choose_split(self, cluster: _Cluster) -> float:
         """Note the cluster's best question, and return its gain."""
-        num_phones = self.questions.shape[1]
-        by_phone = [
-            sum_rows(self.sums, cluster.rows, self.events[cluster.rows, key], num_phones)
-            for key in range(self.width)
-        ]
-        total = by_phone[0].sum(axis=0)
-        if total[0] < 2 * self.min_count or cluster.depth == _MAX_DEPTH:
+        if cluster.depth == _MAX_DEPTH:
             return 0.0
-        seen = [np.flatnonzero(sums[:, 0]) for sums in by_phone]
-        answers = np.concatenate(
-            [self.questions[:, s] @ sums[s] for sums, s in zip(by_phone, seen, strict=True)]
-        )
-        counts = answers[:, 0]
-        allowed = np.flatnonzero(np.minimum(counts, total[0] - counts) >= max(self.min_count, 1))
-        if not allowed.size:
-            return 0.0
-        yes = answers[allowed]
-        gains = self._likelihood(yes) + self._likelihood(total - yes) - self._likelihood(total)
+        gains, least = np.zeros((self.width, len(self.questions))), float(max(self.min_count, 1))
+        frames = _find_gains(self.events, self.sums, cluster.rows, self.questions, self.floor, least, gains)
         # Questions that divide the data alike must tie exactly, so that the first wins on every machine.
-        best = np.argmax(gains >= gains.max() - 1e-9 * total[0])
-        cluster.key, cluster.question = divmod(int(allowed[best]), len(self.questions))
-        return float(gains[best])
+        best = int(np.argmax(gains >= gains.max() - 1e-9 * frames))
+        cluster.key, cluster.question = divmod(best, len(self.questions))
+        return float(gains.flat[best])
 
     def _phone_clusters(self, lang: Lang) -> list[tuple[int, ...]]:
         """The phone sets, and every union formed in merging them down to two."""
@@ -113,11 +102,11 @@ class _Grower:
         clusters = members.copy()
         sums = np.zeros((len(members), self.num_classes, self.sums.shape[1]))  # a Gaussian for each
         np.add.at(sums, (self.sets, self.events[:, -1]), self.sums)
-        scores = self._likelihood(sums).sum(axis=1)
+        scores = _scores(sums, self.floor)
         alive = np.ones(len(members), bool)
 
         def losses_with(i: int) -> np.ndarray:
-            loss = scores + scores[i] - self._likelihood(sums + sums[i]).sum(axis=1)
+            loss = scores + scores[i] - _scores(sums + sums[i], self.floor)
             return np.where(alive & (np.arange(len(members)) != i), loss, np.inf)
 
         losses = np.array([losses_with(i) for i in range(len(members))])
@@ -126,18 +115,79 @@ class _Grower:
             members[kept] += members[gone]
             clusters.append(members[kept])
             sums[kept] += sums[gone]
-            scores[kept] = self._likelihood(sums[kept]).sum()
+            scores[kept] = _scores(sums[kept, None], self.floor)[0]
             alive[gone] = False
             losses[gone] = losses[:, gone] = np.inf
             losses[kept] = losses[:, kept] = losses_with(kept)
         return clusters
 
-    def _variance(self, sums: np.ndarray) -> np.ndarray:
-        moments = sums[..., 1:] / np.maximum(sums[..., :1], 1)
-        return moments[..., self.dim :] - moments[..., : self.dim] ** 2
 
-    def _likelihood(self, sums: np.ndarray) -> np.ndarray:
-        return -0.5 * sums[..., 0] * np.log(np.maximum(self._variance(sums), self.floor)).sum(axis=-1)
+@jit(error_model="numpy")
+def _find_gains(
+    events: np.ndarray,
+    sums: np.ndarray,
+    rows: np.ndarray,
+    questions: np.ndarray,
+    floor: np.ndarray,
+    least: float,
+    gains: np.ndarray,
+) -> float:
+    """Fill gains [key, question] where both sides get `least` frames, and return the frames of `rows`."""
+    num_phones, size = questions.shape[1], sums.shape[1]
+    total, yes, no = np.zeros(size), np.empty(size), np.empty(size)
+    for row in rows:
+        _add(total, sums[row])
+    whole = _score(total, floor)
+    for key in range(len(gains) if total[0] >= 2 * least else 0):
+        places, phones = np.full(num_phones, -1), np.empty(num_phones, np.int64)
+        by_phone, seen = np.zeros((min(num_phones, len(rows)), size)), 0
+        for row in rows:
+            phone = events[row, key]
+            if places[phone] < 0:
+                places[phone], phones[seen] = seen, phone
+                seen += 1
+            _add(by_phone[places[phone]], sums[row])
+        for question in range(len(questions)):
+            frames = 0.0
+            for place in range(seen):
+                frames += questions[question, phones[place]] * by_phone[place, 0]
+            if min(frames, total[0] - frames) < least:
+                continue
+            yes[:] = 0
+            for place in range(seen):
+                if questions[question, phones[place]]:
+                    _add(yes, by_phone[place])
+            for d in range(size):
+                no[d] = total[d] - yes[d]
+            gains[key, question] = _score(yes, floor) + _score(no, floor) - whole
+    return total[0]
+
+
+@jit(_nrt=False)
+def _add(total: np.ndarray, row: np.ndarray) -> None:
+    for d in range(len(row)):
+        total[d] += row[d]
+
+
+@jit(error_model="numpy", _nrt=False)
+def _score(sums: np.ndarray, floor: np.ndarray) -> float:
+    """A cluster's log-likelihood. One logarithm serves as many variances as cannot overflow."""
+    dim, share, product, logs = len(floor), 1 / max(sums[0], 1), 1.0, 0.0
+    for d in range(dim):
+        product *= max(sums[1 + dim + d] * share - (sums[1 + d] * share) ** 2, floor[d])
+        if not 1e-100 < product < 1e100:
+            product, logs = 1.0, logs + math.log(product)
+    return -0.5 * sums[0] * (logs + math.log(product))
+
+
+@jit()
+def _scores(sums: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """For [clusters, pdf-classes, sums], with a Gaussian for each pdf-class."""
+    scores = np.zeros(len(sums))
+    for cluster in range(len(sums)):
+        for pdf_class in range(sums.shape[1]):
+            scores[cluster] += _score(sums[cluster, pdf_class], floor)
+    return scores
 
 
 def build_tree(stats: TreeStats, lang: Lang, max_leaves: int, min_count: float = 20) -> Tree:

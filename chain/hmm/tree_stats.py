@@ -39,7 +39,7 @@ class TreeStats:
     def merge(self, other: TreeStats) -> None:
         """Add all the utterances of `other`, which has some."""
         self.num_classes, rows = other.num_classes, self._find_rows(other._rows, other._sums.shape[1])
-        _add_rows(other._sums, np.arange(len(rows)), rows, self._sums)
+        self._sums[rows] += other._sums[: len(rows)]
 
     def totals(self) -> tuple[np.ndarray, np.ndarray]:
         """Events [n, width + 1], phones or 0 and then the pdf-class; sums [n, 1 + 2 dim] of 1, x, x^2."""
@@ -55,20 +55,6 @@ class TreeStats:
             more = np.zeros((len(self._rows) * 3 // 2 - len(self._sums), width))
             self._sums = np.concatenate([self._sums.reshape(-1, width), more])
         return np.array(rows, np.int64)
-
-
-def sum_rows(matrix: np.ndarray, rows: np.ndarray, groups: np.ndarray, num_groups: int) -> np.ndarray:
-    """[num_groups, columns]: row `rows[i]` of the matrix is added to row `groups[i]`."""
-    sums = np.zeros((num_groups, matrix.shape[1]))
-    _add_rows(matrix, rows, groups, sums)
-    return sums
-
-
-@jit()
-def _add_rows(matrix: np.ndarray, rows: np.ndarray, groups: np.ndarray, sums: np.ndarray) -> None:
-    for i in range(len(rows)):
-        for column in range(matrix.shape[1]):
-            sums[groups[i], column] += matrix[rows[i], column]
 
 
 @jit()

@@ -36,6 +36,7 @@ from chain.lang.lang import Lang
 from chain.lang.probabilities import PRONUNCIATIONS
 from chain.lm.phone_lm import estimate_phone_lm
 from chain.nnet.model import read_model
+from chain.nnet.nnet import Nnet
 from chain.options import parse_path, with_keywords
 from chain.pipeline import alignment, kaldi_folders, migration, settings, stages
 from chain.pipeline.corpus import Corpus, hold_out, perturbation
@@ -171,17 +172,21 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
         del raw
         held_out = hold_out(checked.copies, opts)
         corpus = Corpus(checked.copies, lang, checked.front_end, features, held_out, given.factor, workers)
+
+        def network(num_pdfs: int) -> Nnet:
+            if given.init:
+                return given.init.model.nnet
+            return new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
+
+        loading_kernels = partial(run.loading_kernels, recipe.minibatch_size, given.factor)
         if not stages.has_graphs(run.directory):
-            _make_graphs(run, corpus, given, recipe)
+            with loading_kernels(partial(network, recipe.leaves), None):
+                _make_graphs(run, corpus, given, recipe)
         if opts.prepare_only:
             return
-        if given.init:
-            nnet = given.init.model.nnet
-        else:
-            num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
-            nnet = new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
+        nnet = network(Experiment.open(run.directory, needs=()).tree.num_pdfs)
         graph = run.read_graph(nnet)
-        with run.loading_kernels(nnet, graph, recipe.minibatch_size, given.factor):
+        with loading_kernels(lambda: nnet, graph):
             examples = _make_examples(run, corpus, given, recipe)
     run.train_model(nnet, graph, corpus.minibatches(examples, nnet, recipe, opts), recipe)
 
@@ -301,7 +306,7 @@ def _make_examples(run: Run, corpus: Corpus, given: _Given, recipe: Recipe) -> P
         rate = kaldi_folders.lattice_rate(given.lattices, corpus.factor)
         return stages.chunks(run, corpus, kaldi_folders.phone_lattices(run, corpus, given.lattices), rate)
     alignments = alignment.align(run, corpus, recipe, given.init)
-    return stages.chunks(run, corpus, ((n, found.lattice()) for n, found in alignments), alignments.rate)
+    return stages.chunks(run, corpus, alignments, alignments.rate)
 
 
 def _remove_unfinished_files(exp_dir: Path) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,11 +86,13 @@ class Run:
         return DenominatorGraph.read(path, nnet.dim("output"))
 
     @contextmanager
-    def loading_kernels(self, nnet: Nnet, graph: DenominatorGraph, size: int, factor: int) -> Iterator[None]:
+    def loading_kernels(
+        self, size: int, factor: int, get_nnet: Callable[[], Nnet], graph: DenominatorGraph | None
+    ) -> Iterator[None]:
         """The GPU's kernels for `train_model` start to compile during the block. Faults are left to it."""
         with ThreadPoolExecutor(1) as thread:
-            if self.device.is_gpu and not self._checkpoint.exists():
-                thread.submit(load_kernels, nnet, graph, self.opts, self.device, size, factor)
+            if self.device.is_gpu and not (self.opts.prepare_only or self._checkpoint.exists()):
+                thread.submit(lambda: load_kernels(get_nnet(), graph, self.opts, self.device, size, factor))
             yield
 
     def train_model(

@@ -17,6 +17,7 @@ from chain.experiment.record import MANIFEST, Record
 from chain.io.folders import check_output_folder
 from chain.io.text import read_keyed
 from chain.lang.lang import Lang
+from chain.lang.lexicon import many_objects
 from chain.options import format_value, list_options, with_options
 from chain.pipeline.options import FREE_OPTIONS, TrainOptions
 from chain.pipeline.recipe import Recipe
@@ -110,6 +111,7 @@ def file_digest(paths: Iterable[Path]) -> str:
     return digest(digests)
 
 
+@many_objects()
 def lang_digest(lang: Lang) -> str:
     tables = (sorted(table.items()) for table in (lang.phones, lang.words, lang.pronunciations))
     return digest(*tables, lang.phone_sets, lang.optional_silence, lang.silence_probability, lang.oov)

@@ -28,12 +28,14 @@ from chain.pipeline.run import Run
 from chain.supervision.chunk_supervision import ChunkCompiler, SupervisionOptions
 from chain.supervision.compiler import SupervisionCompiler
 from chain.supervision.den_fst import make_den_fst, make_normalization_fst
-from chain.supervision.phone_lattice import PhoneLattice
+from chain.supervision.phone_lattice import PhoneAlignment, PhoneLattice
 from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
 
 MAX_FLAT_START_SECONDS = 300
+
+Timed = tuple[int, PhoneLattice | PhoneAlignment]  # with the utterance's number
 
 
 def has_graphs(folder: Path) -> bool:
@@ -96,7 +98,7 @@ def whole_utterances(run: Run, corpus: Corpus) -> Path:
     return path
 
 
-def chunks(run: Run, corpus: Corpus, lattices: Iterable[tuple[int, PhoneLattice]], rate: int) -> Path:
+def chunks(run: Run, corpus: Corpus, lattices: Iterable[Timed], rate: int) -> Path:
     """Store each utterance as the fewest chunks of nearly equal length, which neither overlap nor leave gaps.
 
     The lattices are of clean copies, and have `rate` frames for each output frame.
@@ -127,10 +129,11 @@ def chunks(run: Run, corpus: Corpus, lattices: Iterable[tuple[int, PhoneLattice]
 
 
 def _cut(
-    compiler: ChunkCompiler, rate: int, width: int, item: tuple[int, PhoneLattice]
+    compiler: ChunkCompiler, rate: int, width: int, item: Timed
 ) -> tuple[int, list[tuple[int, int, StoredGraph | None]]]:
     """The utterance's number, and each chunk's first output frame, length and graph."""
-    number, lattice = item
+    number, phones = item
+    lattice = phones.lattice() if isinstance(phones, PhoneAlignment) else phones
     frames = -(-lattice.num_frames // rate)
     count = -(-frames // width)
     edges = np.arange(count + 1) * frames // count

@@ -66,7 +66,7 @@ def test_kernels_begin_to_compile_before_training(gpu, tiny_corpus, tmp_path, mo
     monkeypatch.setattr(Trainer, "load_kernels", lambda *given: loaded.append(load_kernels(*given)))
 
     def stop(task, *_):
-        assert loaded == [None] and task.graph._layouts
+        assert loaded == [None, None] and task.graph._layouts
         raise KeyboardInterrupt
 
     monkeypatch.setattr("chain.pipeline.task.Task.run", stop)

@@ -20,6 +20,7 @@ from chain.objective import den_shared
 from chain.objective.den_graph import DenominatorGraph
 from chain.pipeline import precompile
 from cudamatrix import jit
+from support.objective import random_den_fst
 from support.tiny import make_tiny_corpus, train_tiny
 
 
@@ -41,14 +42,13 @@ def describe(kind):
 
 
 def run_a_recipe(folder):
-    """From audio to words with the default stages, and the graph as a GPU's kernels would want it."""
+    """From audio to words with the default stages, after a graph as a GPU's kernels would want it."""
+    graph = DenominatorGraph(random_den_fst(np.random.default_rng(0)), 23).factored
+    _, (pairs, _), _ = den_shared._arrange(graph, den_shared.Shape(1, 128, 2, den_shared.PADDING, 128))
+    den_shared.arc_stream(pairs, 4, 32, 2)
     corpus = make_tiny_corpus(folder)
     exp = train_tiny(corpus, folder / "exp", epochs=1, noisy_copies=1)
     model, opts = Experiment.open(exp), DecodeOptions(tune=True, model=ModelOptions(use_gpu="no"))
-    den_graph = DenominatorGraph.read(exp / "den.fst", model.tree.num_pdfs)
-    states = den_graph.factored.num_states + -den_graph.factored.num_states % den_shared.PADDING
-    _, (pairs, _), _ = den_shared._arrange(den_graph.factored, den_shared.Shape(1, 128, 2, states, 128))
-    den_shared.arc_stream(pairs, 4, 32, 2)
     for lookahead in (False, True):
         graph, settings = exp / f"graph_{lookahead}", GraphOptions(lookahead=lookahead)
         make_graph(
@@ -83,7 +83,7 @@ def test_the_list_has_what_a_recipe_compiles(command_env, tmp_path):
 
 
 def test_other_processes_fill_the_cache_once(tmp_path, monkeypatch):
-    line = next(line for line in precompile.SIGNATURES.read_text().splitlines() if "_add_rows" in line)
+    line = next(line for line in precompile.SIGNATURES.read_text().splitlines() if "_add_runs" in line)
     (tmp_path / "list").write_text(line)
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache := tmp_path / "cache"))
     cache.mkdir()
@@ -94,7 +94,7 @@ def test_other_processes_fill_the_cache_once(tmp_path, monkeypatch):
         next(thread for thread in threading.enumerate() if thread.name == "compiler").join()
     assert sorted(path.name.partition("-")[0] for path in cache.iterdir()) == [
         "ahead",
-        "chain.hmm.tree_stats._add_rows",
+        "chain.hmm.tree_stats._add_runs",
     ]
     monkeypatch.delattr(precompile, "Workers")
     with precompile.compiling_ahead():
