@@ -169,19 +169,18 @@ def test_a_graph_of_one_self_loop(back_end):
     check(back_end, Fst.from_arcs([0], [0], 2, 2, 0.5, np.zeros(1)), np.ones((3, 2), np.float32), [3])
 
 
-def test_backward_adds_to_a_view_and_can_be_repeated(back_end):
-    rng = np.random.default_rng(5)
-    graph, output, start = (
-        DenominatorGraph(random_den_fst(rng), 23),
-        random_output(rng, 8, 31),
-        random_output(rng, 8, 29),
-    )
-    _, occupancy = forward_backward(back_end, graph, output[:, 3:26].copy(), [4, 3])
+@pytest.mark.parametrize(("pdfs", "first"), [(23, 1), (24, 0), (24, 3), (600, 2)])
+def test_backward_adds_to_a_view_and_can_be_repeated(back_end, pdfs, first):
+    """A GPU adds in fours to the rows whose addresses allow it."""
+    rng, columns = np.random.default_rng(5), slice(first, first + pdfs)
+    graph = DenominatorGraph(random_den_fst(rng, num_pdfs=pdfs), pdfs)
+    output, start = random_output(rng, 8, pdfs + 3), random_output(rng, 8, pdfs + 6)
+    _, occupancy = forward_backward(back_end, graph, output[:, 3:].copy(), [4, 3])
     opts, deriv = ChainTrainingOptions(leaky_hmm_coefficient=0.1), back_end.array(start)
-    computation = DenominatorComputation(opts, graph, 2, back_end.array(output)[:, 3:26], lengths=[4, 3])
-    computation.backward(-1.0, deriv[:, 1:24])
-    computation.backward(0.25, deriv[:, 1:24])
-    start[:, 1:24] -= 0.75 * occupancy
+    computation = DenominatorComputation(opts, graph, 2, back_end.array(output)[:, 3:], lengths=[4, 3])
+    computation.backward(-1.0, deriv[:, columns])
+    computation.backward(0.25, deriv[:, columns])
+    start[:, columns] -= 0.75 * occupancy
     assert_allclose(back_end.to_host(deriv), start, atol=1e-6)
 
 

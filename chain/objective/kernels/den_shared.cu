@@ -58,6 +58,16 @@ __device__ __forceinline__ T* own(T* array) {
 __device__ __forceinline__ void store_once(float* address, float value) { __stcs(address, value); }
 __device__ __forceinline__ void store_once(bf16* address, bf16 value) { __stcs(&address->bits, value.bits); }
 
+__device__ __forceinline__ void add_four(float* address, float factor, const int* counts) {
+  const int4 four = *reinterpret_cast<const int4*>(counts);
+  const float v[] = {factor * four.x, factor * four.y, factor * four.z, factor * four.w};
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+#else
+  FOR(i, 4) atomicAdd(address + i, v[i]);
+#endif
+}
+
 // Has all but the ragged ends of a row brought into the L2 cache, on cards that have a copy engine to do it.
 __device__ __forceinline__ void prefetch(const float* row, int size) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -300,9 +310,13 @@ struct Sweep {
       DERIV* deriv = own(frame[j].deriv);
       if (!target.accumulate) {
         FOR_PDFS(k, pdf) store_once(deriv + pdf, from_float<DERIV>(derivative(count[pdf], y[j][k])));
-      } else {
+      } else if (sizeof(DERIV) != 4 || (reinterpret_cast<unsigned long long>(frame[j].deriv) / 4 | batch.num_pdfs) % 4) {
         // Nothing else adds there, but this needs no wait for the old value.
         FOR_PDFS(k, pdf) atomicAdd(reinterpret_cast<float*>(deriv) + pdf, derivative.by_count * count[pdf]);
+      } else {
+#pragma unroll 1
+        for (int pdf = 4 * thread_now(); pdf < batch.num_pdfs; pdf += 4 * THREADS)
+          add_four(reinterpret_cast<float*>(frame[j].deriv) + pdf, derivative.by_count, counts(table) + j * PDFS + pdf);
       }
     }
   }
