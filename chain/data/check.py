@@ -84,12 +84,14 @@ def check_data(
     keep: Callable[[Utterance, np.ndarray], None] | None = None,
     seed: int = 0,
     report: Path | None = None,
+    counting: Callable[[Iterator[Reading], int], Iterator[Reading]] = lambda readings, _: readings,
 ) -> CheckedData:
     """Log each kind of problem once, and list the skipped utterances in `report`. Raise if there are many.
 
     Transcripts are checked if there is a `lang`, and features against the model's `feature_dim` if given.
     perturb: makes the copies, unless features or i-vectors are given. Audio is then preferred to feats.scp.
     keep: is called with each usable copy and its raw features, in a fixed order. `seed` makes their noise.
+    counting: passes on the readings, given about how many there are, to show progress.
     """
     channel = front_end.mfcc.channel if opts.channel is None and front_end.mfcc else opts.channel
     origins = Origins.read(data) if data.has_features else Origins({})
@@ -120,9 +122,8 @@ def check_data(
         if lang is not None:
             problems += _transcript_problems(data, lang)
             checks.append(_length_check(data, lang, frame_subsampling_factor))
-        num_frames, checksums = _gather(
-            stack.enter_context(closing(readings)), checks, problems, copies, keep
-        )
+        counted = counting(stack.enter_context(closing(readings)), len(data))
+        num_frames, checksums = _gather(counted, checks, problems, copies, keep)
     skipped = _report(data, problems, num_frames, front_end.frame_seconds, report)
     _stop_if_unusable(data, problems, len(skipped), opts.max_skipped, reasons)
     usable = {key: num_frames[key] for key in sorted(num_frames) if key not in skipped}

@@ -125,7 +125,8 @@ def _counted(
     run: Run, corpus: Corpus, alignments: Iterable[PhoneAlignment | None]
 ) -> Iterator[tuple[int, PhoneAlignment]]:
     skipped = {}
-    for number, found in zip(corpus.clean_numbers, alignments, strict=True):
+    counted = run.progress.counting(alignments, len(corpus.clean_numbers))
+    for number, found in zip(corpus.clean_numbers, counted, strict=True):
         if found is None:
             skipped[corpus.key(number)] = "could not be aligned with their words"
         else:

@@ -44,7 +44,7 @@ def store_features(
             front_end = raw.with_global_stats(front_end)
             describe_model(run.directory, front_end, lang, factor)
             numbers = {utterance.key: number for number, utterance in enumerate(checked.copies.utterances)}
-            inputs = raw.network_inputs(front_end)
+            inputs = run.progress.counting(raw.network_inputs(front_end), len(numbers))
             FeatureStore.write(path, ((numbers[item.utterance.key], item) for item in inputs))
             details.update(utterances=len(numbers), megabytes=round(path.stat().st_size / 1e6))
     if len(store := FeatureStore(path)) != len(checked.copies):

@@ -55,8 +55,9 @@ from chain.pipeline.options import TrainOptions
 from chain.pipeline.precompile import compiling_ahead
 from chain.pipeline.recipe import Recipe, choose_recipe, decoding_weights, natural_share
 from chain.pipeline.run import Run
-from chain.trainer.ranks import Ranks, launched_ranks
-from cudamatrix.device import Device, select_device
+from chain.trainer.progress import showing_progress
+from chain.trainer.ranks import launched_ranks
+from cudamatrix.device import select_device
 from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
@@ -86,26 +87,26 @@ def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptio
         device = select_device(opts.use_gpu, index=ranks.gpu)
         if len(places := ranks.gather(f"{device.name} of {socket.gethostname()}")) > 1 and ranks.is_first:
             logger.info("The ranks are on %s", ", ".join(places))
+        progress = stack.enter_context(showing_progress(shown=ranks.is_first))
         if ranks.is_first:
-            _lead(data_dir, lang_dir, exp_dir, opts, device, ranks)
+            _lead(data_dir, lang_dir, Run(exp_dir, opts, device, ranks, progress, None))
             ranks.share(None)
         else:
             while task := ranks.share(None):
-                task.run(device, ranks, None)
+                task.run(device, ranks, None, progress)
 
 
-def _lead(
-    data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptions, device: Device, ranks: Ranks
-) -> None:
+def _lead(data_dir: Path, lang_dir: Path, run: Run) -> None:
+    exp_dir, opts = run.directory, run.opts
     if Record.read(exp_dir) is None:
         settings.check_folder_is_free(exp_dir)
     lang = Lang.read(lang_dir)
     with locked(exp_dir):
         if record := Record.read(exp_dir):
-            record = migration.with_later_options(record, ranks.size)
+            record = migration.with_later_options(record, run.ranks.size)
             opts = settings.resumed_options(exp_dir, record, opts)
+            run = dataclasses.replace(run, opts=opts, record=record)
             _remove_unfinished_files(exp_dir)
-        run = Run(exp_dir, opts, device, ranks, record)
         if run.is_finished:
             read_model(exp_dir / "final.mdl")  # which may have been damaged since
         if opts.egs_dir:
@@ -216,6 +217,7 @@ def _check(
             dim = read_model(run.directory / "final.mdl").nnet.input_dims().get("input")
         elif is_done:
             dim = FeatureStore(run.work / FEATURES).dim
+    run.progress.begin("data")
     checked = check_data(
         data,
         front_end,
@@ -227,6 +229,7 @@ def _check(
         keep=None if is_described and is_done else raw.add,
         seed=opts.srand,
         report=report,
+        counting=run.progress.counting,
     )
     if perturb and not checked.can_perturb:
         logger.info("The audio is not perturbed, since features or i-vectors are given")

@@ -1,4 +1,4 @@
-"""What the stages of one `chain-train` run share: its folder, options, device, metrics and ranks."""
+"""What the stages of one `chain-train` run share: folder, options, device, metrics, ranks and progress."""
 
 import logging
 import math
@@ -24,6 +24,7 @@ from chain.pipeline.recipe import Recipe
 from chain.pipeline.task import Task, load_kernels
 from chain.trainer.lda import estimate_lda
 from chain.trainer.loop import MinibatchSource
+from chain.trainer.progress import Progress
 from chain.trainer.ranks import Ranks
 from cudamatrix.device import Device
 
@@ -38,6 +39,7 @@ class Run:
     opts: TrainOptions
     device: Device
     ranks: Ranks
+    progress: Progress
     record: Record | None  # what the folder was begun with, if this run resumes it
 
     @cached_property
@@ -61,6 +63,7 @@ class Run:
     def stage(self, name: str) -> Iterator[Details]:
         """Time a stage, and log and record what it puts in the yielded dictionary."""
         began, details = time.perf_counter(), Details()
+        self.progress.begin(name)
         yield details
         record = StageRecord(name, time.perf_counter() - began, details)
         self.metrics.write(record)
@@ -110,7 +113,7 @@ class Run:
         logger.info("%s: %s: %s", stage, size, recipe.describe(with_network=not (opts.xconfig or opts.init)))
         with self.stage(stage) as details:
             ranks.share(task)
-            final = task.run(self.device, ranks, self.metrics)
+            final = task.run(self.device, ranks, self.metrics, self.progress)
             assert final is not None, "rank 0 runs the stages"
             for name, component in nnet.updatable_components().items():  # nothing stays frozen in the file
                 final.updatable_components()[name].learning_rate_factor = component.learning_rate_factor

@@ -94,7 +94,9 @@ def whole_utterances(run: Run, corpus: Corpus) -> Path:
         return Example(number, 0, frames, StoredGraph.of(graph))
 
     compiled = ordered_map(compile_one, range(len(corpus.data)), num_threads(), 4 * num_threads())
-    _store_examples(run, "transcript graphs", "utterances", path, compiled)
+    _store_examples(
+        run, "transcript graphs", "utterances", path, run.progress.counting(compiled, len(corpus.data))
+    )
     return path
 
 
@@ -116,6 +118,7 @@ def chunks(run: Run, corpus: Corpus, lattices: Iterable[Timed], rate: int) -> Pa
         constrained=opts.constrained,
     )
     cut = partial(_cut, compiler, rate, opts.chunk_width // corpus.factor)
+    lattices = run.progress.counting(lattices, len(corpus.clean_numbers))
     examples = (
         (f"{corpus.key(copy)}-{first * corpus.factor}", "have no path that the phone LM allows")
         if graph is None

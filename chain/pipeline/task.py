@@ -17,6 +17,7 @@ from chain.pipeline.options import TrainOptions
 from chain.pipeline.recipe import Recipe
 from chain.trainer.loop import MinibatchSource, TrainingLoop
 from chain.trainer.program import XENT_OUTPUT, Shape
+from chain.trainer.progress import Progress
 from chain.trainer.ranks import Ranks
 from chain.trainer.schedule import Schedule
 from chain.trainer.step import StepOptions, Trainer
@@ -47,14 +48,18 @@ class Task:
             average_period=self.opts.average_period,
         )
 
-    def run(self, device: Device, ranks: Ranks, metrics: MetricsLog | None) -> Nnet | None:
+    def run(
+        self, device: Device, ranks: Ranks, metrics: MetricsLog | None, progress: Progress
+    ) -> Nnet | None:
         """Rank 0 gives its `metrics`, and gets the final network."""
         if self.opts.objective.xent_regularize and XENT_OUTPUT not in self.nnet.nodes:
             logger.warning("The model has no output-xent, so it is trained with --xent-regularize=0")
         trainer = _trainer(self.nnet, self.graph, self.opts, device, ranks.rank)
         schedule = self.schedule(ranks.size)
         saving = self.checkpoint, self.opts.checkpoint_seconds
-        final = TrainingLoop(self.stage, trainer, self.source, schedule, ranks, metrics, *saving).run()
+        final = TrainingLoop(
+            self.stage, trainer, self.source, schedule, ranks, metrics, progress, *saving
+        ).run()
         # A trainer and its cached programs refer to each other, and the next stage needs their memory.
         device.synchronize()
         del trainer

@@ -4,6 +4,7 @@ import logging
 import os
 import statistics
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
@@ -93,9 +94,11 @@ def _state(history: History) -> str:
     if history.is_finished:
         device = _details(history, _FINAL_STAGE).get("device")
         return f"Trained on {device}" if device else "Trained"
-    for stage, (*_, last) in history.rounds.items():
+    for stage, rounds in history.rounds.items():
         if stage not in history.stages:
-            left = duration(last.seconds * (last.num_steps / max(last.step, 1) - 1))
+            last, ends = rounds[-1], [(0.0, 0), *((each.seconds, each.step) for each in rounds)]
+            paces = [(later - t) / max(after - step, 1) for (t, step), (later, after) in pairwise(ends)]
+            left = duration(statistics.median_low(paces) * (last.num_steps - last.step))
             return (
                 f"Unfinished: {stage} is at step {last.step:,} of {last.num_steps:,}, with about {left} left"
             )

@@ -25,7 +25,7 @@ from chain.trainer.averaging import Averager
 from chain.trainer.checkpoint import Checkpoint, DeferredSignals
 from chain.trainer.failures import check_failures
 from chain.trainer.memory import Job, Splitter
-from chain.trainer.progress import progress
+from chain.trainer.progress import Progress
 from chain.trainer.ranks import Ranks
 from chain.trainer.schedule import Schedule
 from chain.trainer.step import Totals, Trainer
@@ -70,6 +70,7 @@ class TrainingLoop:
     schedule: Schedule
     ranks: Ranks
     metrics: MetricsLog | None
+    progress: Progress
     checkpoint_path: Path
     checkpoint_seconds: float
 
@@ -103,22 +104,20 @@ class TrainingLoop:
 
     def _train(self, state: Checkpoint, signals: DeferredSignals) -> None:
         schedule, ranks, work, saved = self.schedule, self.ranks, _Work(), time.monotonic()
-        with (
-            closing(self._jobs(self._minibatches(state.step))) as jobs,
-            progress(self.stage, state.step, schedule.num_steps, shown=ranks.is_first) as bar,
-        ):
+        self.progress.expect(schedule.num_steps, state.step)
+        with closing(self._jobs(self._minibatches(state.step))) as jobs:
             while span := schedule.span(state.step):
                 for step, job in zip(schedule.share(span, ranks.rank), jobs, strict=False):
                     self._step(step, job, work)
                 is_stopping = any(ranks.gather(signals.received is not None))
                 self._averager.average()
                 state.step = span.stop
-                bar.advance(len(span))
+                self.progress.advance(len(span))
                 if schedule.ends_round(state.step):
                     works, work = ranks.gather(work), _Work()
                     if self.metrics is not None:
                         self.metrics.write(record := self._end_round(state, works))
-                        bar.show(record)
+                        self.progress.show(record)
                         work = _Work()
                 if ranks.is_first and (is_stopping or time.monotonic() - saved >= self.checkpoint_seconds):
                     self._save(state, is_stopping)

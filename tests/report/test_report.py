@@ -113,7 +113,7 @@ def test_experiments_are_overlaid_with_the_settings_that_differ(tmp_path):
 def test_a_run_in_progress_with_gaps_a_repeated_stage_and_a_cut_off_line(tmp_path):
     records = [SkippedRecord("alignment", "had no path", 1, 4, "utterances")] * 2
     records += [progress(n, 10, train_objective=np.nan if n == 3 else -1 / n) for n in (1, 2, 3, 4)]
-    records.append(progress(5, 10, parameter_change={"a": np.inf, "b": 0.0}))
+    records.append(progress(5, 10, seconds=900.0, parameter_change={"a": np.inf, "b": 0.0}))  # after a pause
     folder = write_history(tmp_path / "exp", records)
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('\r\n{"kind": "progress", "sta')

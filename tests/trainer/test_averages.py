@@ -11,6 +11,7 @@ from chain import ChainTrainingOptions
 from chain.nnet.xconfig.network import nnet_from_xconfig
 from chain.trainer.averaging import Averager
 from chain.trainer.loop import TrainingLoop
+from chain.trainer.progress import showing_progress
 from chain.trainer.ranks import Ranks
 from chain.trainer.schedule import Schedule
 from chain.trainer.step import StepOptions, Trainer
@@ -84,7 +85,7 @@ def test_the_final_model_is_the_mean_of_the_last_rounds(tmp_path):
         steps_per_epoch=100, epoch=lambda _, start=0, stride=1: iter(minibatches[start:]), validation=list
     )
     metrics = SimpleNamespace(rewind=lambda *_: None, write=lambda _: None)
-    loop = TrainingLoop(
-        "training", new_trainer(), source, schedule, Ranks(), metrics, tmp_path / "state", 1e9
-    )
-    assert_allclose(trained_vector(loop.run()), np.mean(ends, 0), atol=1e-6)
+    with showing_progress(shown=False) as progress:
+        saving = tmp_path / "state", 1e9
+        loop = TrainingLoop("training", new_trainer(), source, schedule, Ranks(), metrics, progress, *saving)
+        assert_allclose(trained_vector(loop.run()), np.mean(ends, 0), atol=1e-6)
