@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -33,11 +31,14 @@ from chain.supervision.compiler import SupervisionCompiler
 from chain.supervision.supervision import Supervision
 from cudamatrix.device import Array
 from cudamatrix.errors import DeviceError, ShapeError
+from cudamatrix.workspace import Workspace
 
 __all__ = ["ChainDataset", "ChainLoss"]
 
 _NO_PATH = Fst.from_arcs([], [], [], [], [], [])
-_TORCH_TYPES: dict[Any, Any] = {np.int32: torch.int32, np.float32: torch.float32, np.float64: torch.float64}
+_TORCH_TYPES: dict[Any, Any] = {
+    kind: getattr(torch, kind.__name__) for kind in (np.uint8, np.int32, np.float32, np.float64)
+}
 _NUMPY_TYPES = {theirs: np.dtype(ours) for ours, theirs in _TORCH_TYPES.items()}
 
 
@@ -226,9 +227,8 @@ class _Function(torch.autograd.Function):
             raise OptionError("ChainLoss has no second derivative; call backward without create_graph")
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
-        (lender, (_, *derivs), lent), ctx.pending = ctx.pending, None
-        with lender.running():
-            ctx.loss.backward(lender.array(gradient), *lent)
+        (runner, head, derivs), ctx.pending = ctx.pending, None
+        runner.run((Loss.backward,), gradient, head, *derivs)
         return *derivs, None, None, None
 
 
@@ -236,21 +236,19 @@ def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     loss, supervision = ctx.loss, ctx.supervision
-    lender = _Cpu() if output.is_cpu else _Cuda(output.device)
+    runner = _Cpu(loss) if output.is_cpu else _Cuda(loss, output.device)
     derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
-    head = lender.send(loss.head(supervision, lender.outgoing))
-    lent = [*map(lender.array, (head, *derivs))]
-    with lender.running():
-        objective = loss.start(lender.allocate, lender.array(output), *lent)
-        if isinstance(supervision, _PackedSupervision):
-            batch = supervision.packed.copy(supervision.weight, lender.outgoing)
-        else:
-            batch = NumeratorBatch.from_supervision(supervision, empty=lender.outgoing)
-        loss.graph.check(batch)
-        value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
-        tensors = lender.send(batch.data), xent_output, value, totals
-        loss.finish(objective, batch.capacity, lender.allocate, *map(lender.array, tensors))
-    ctx.pending = lender, (head, *derivs), lent
+    head = runner.send(loss.head(supervision, runner.outgoing))
+    runner.run((Loss.start,), head, output, *derivs)
+    if isinstance(supervision, _PackedSupervision):
+        batch = supervision.packed.copy(supervision.weight, runner.outgoing)
+    else:
+        batch = NumeratorBatch.from_supervision(supervision, empty=runner.outgoing)
+    loss.graph.check(batch)
+    value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
+    tensors = runner.send(batch.data), xent_output, value, totals, head, output, *derivs
+    runner.run((Loss.finish, batch.capacity), *tensors)
+    ctx.pending = runner, head, derivs
     return value, totals
 
 
@@ -262,13 +260,10 @@ def _dense(tensor: torch.Tensor, shape: BatchShape) -> torch.Tensor:
 
 
 class _Cpu:
-    """Lends dense tensors to the objective, as flat arrays. Its work is done inside `running`."""
+    """Runs a loss's steps on dense tensors. A step is a method and its first arguments."""
 
-    def running(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def allocate(self, shape: Any, dtype: type) -> Array:
-        return np.empty(shape, dtype)
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """A host array to fill and `send`."""
@@ -277,14 +272,15 @@ class _Cpu:
     def send(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def array(self, tensor: torch.Tensor | None) -> Array:
-        return None if tensor is None else tensor.detach().as_strided([tensor.numel()], [1]).numpy()
+    def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
+        arrays = (None if t is None else t.detach().as_strided([t.numel()], [1]).numpy() for t in tensors)
+        step[0](self._loss, *step[1:], np.empty, *arrays)
 
 
 class _Cuda(_Cpu):
     """The same on torch's current stream and in its memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, loss: Loss, device: torch.device) -> None:
         if device.type != "cuda":
             raise DeviceError(
                 f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
@@ -295,19 +291,8 @@ class _Cuda(_Cpu):
             raise DeviceError(
                 "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
             ) from None
-        self._device, self._gpu = device, open_gpu(device.index)
+        self._loss, self._device, self._gpu = loss, device, open_gpu(device.index)
         self._stream = torch.cuda.current_stream(device.index).cuda_stream
-        self._scratch: list[torch.Tensor] = []
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._gpu.on_stream(self._stream):
-            yield
-        self._scratch.clear()  # torch gives this memory only to later work on the same stream
-
-    def allocate(self, shape: Any, dtype: type) -> Array:
-        self._scratch.append(tensor := torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self._device))
-        return self.array(tensor)
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """Its base is a pinned tensor, which torch keeps for the copy."""
@@ -316,7 +301,23 @@ class _Cuda(_Cpu):
     def send(self, array: Any) -> torch.Tensor:
         return array.base.to(self._device, non_blocking=True)
 
-    def array(self, tensor: torch.Tensor | None) -> Array:
+    def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
+        scratch = []  # torch gives this memory only to later work on the same stream
+
+        def allocate(shape: Any, dtype: type) -> Array:
+            scratch.append(tensor := torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self._device))
+            return self._array(tensor)
+
+        def work() -> None:
+            step[0](loss, *step[1:], workspace.allocate, *map(self._array, tensors))
+
+        loss, gpu = self._loss, self._gpu
+        addresses = tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
+        need = loss.graph.need(gpu, loss.opts, loss.shape, loss.mean, step, *map(bool, addresses))
+        with gpu.on_stream(self._stream):
+            (workspace := Workspace(gpu, need, allocate)).repeat(addresses, work)
+
+    def _array(self, tensor: torch.Tensor | None) -> Array:
         if tensor is None:
             return None
         return self._gpu.borrow(tensor.data_ptr(), tensor.numel(), _NUMPY_TYPES[tensor.dtype])

@@ -176,7 +176,7 @@ class Gpu(Device):
         function()
 
 
-@functools.lru_cache(16)
+@functools.lru_cache(512)
 def _recent_calls(gpu: Gpu, key: Hashable) -> list[Callable[[], object] | None]:
     """None for the first, and then its capture."""
     return []

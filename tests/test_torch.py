@@ -191,6 +191,25 @@ def test_one_graph_serves_changing_minibatches_and_losses_that_are_pending_toget
         assert_allclose(gradient(output).ravel(), -expected.deriv.ravel() / expected.weight, atol=1e-6)
 
 
+def test_calls_that_come_again_follow_their_arguments(where):
+    """A GPU replays those with the same addresses."""
+    rng, output = np.random.default_rng(3), leaf(OUTPUT, where)
+    plain = ChainTrainingOptions(leaky_hmm_coefficient=0.2)
+    for number, opts in enumerate([OPTS] * 8 + [plain] * 4 + [OPTS]):
+        lengths, scores = [7, *rng.integers(1, 8, 2)], random_output(rng, 7 * 3, PDFS)
+        supervision = random_supervision(rng, lengths, PDFS, weight=1 + number)
+        expected = expected_objective(opts, GRAPH.fst, supervision.e2e_fsts, lengths, scores, 1 + number)
+        output.data.copy_(leaf(scores.reshape(7, 3, PDFS), where))
+        output.grad = None
+        loss = ChainLoss(GRAPH, opts)(output, supervision)
+        (number * loss).backward()
+        assert loss.item() == pytest.approx(-(expected.objf + expected.l2_term) / expected.weight, rel=1e-5)
+        assert_allclose(
+            gradient(output).ravel(), -number * expected.deriv.ravel() / expected.weight, atol=1e-5
+        )
+        del loss
+
+
 @pytest.mark.gpu
 def test_minibatches_that_queue_up_keep_their_own_numerators(cuda):
     rng, criterion, output = np.random.default_rng(2), ChainLoss(GRAPH, OPTS), leaf(OUTPUT, cuda)

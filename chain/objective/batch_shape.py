@@ -1,6 +1,5 @@
 """Which row of a minibatch's matrices is which frame."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +28,6 @@ class BatchShape(NamedTuple):
 
     def struct(self, output: CuMatrix, lengths: Array) -> Struct:
         """`Minibatch` of kernels/minibatch.cuh."""
-        return _struct(self, output.array.data.ptr, lengths.data.ptr, output.stride, output.num_cols)
-
-
-@lru_cache(64)  # an idle GPU waits for this
-def _struct(shape: BatchShape, output: int, lengths: int, stride: int, num_pdfs: int) -> Struct:
-    return struct(np.uint64(output), np.uint64(lengths), stride, num_pdfs, *shape[:2], *shape.steps)
+        return struct(
+            output, lengths, output.stride, output.num_cols, self.num_sequences, self.num_frames, *self.steps
+        )

@@ -12,6 +12,7 @@ each state rather than for each arc.
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -23,12 +24,15 @@ from chain.errors import DataError
 from chain.io.files import Name
 from chain.io.fst import Fst, offsets_of, read_fst
 from chain.objective.numerator_batch import NumeratorBatch
+from cudamatrix.device import Device
 from cudamatrix.jit import jit
+from cudamatrix.workspace import Need
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_KINDS_OF_WORK = 4096
 MAX_FACTORED_ARCS = 100_000_000
 MIN_COST = -20.0  # an arc "probability" above e^20 could overflow float32 beside an output of 30
 
@@ -101,6 +105,10 @@ class DenominatorGraph:
             self._layouts[key] = build(self.factored, *arguments)
         return self._layouts[key]
 
+    def need(self, device: Device, *work: Hashable) -> Need:
+        """That of some work with this graph. The card's limits choose the back end."""
+        return self.layout(_needs)(device, device.shared_memory_per_block, device.num_multiprocessors, work)
+
     def check_outputs(self, num_outputs: int) -> None:
         if num_outputs != self.num_pdfs:
             raise DataError(
@@ -122,6 +130,10 @@ class DenominatorGraph:
                 "The examples use %d pdfs, such as %d, that %s lacks. Was that den.fst made with them?",
                 *(lacking.size, lacking[0], self.name),
             )
+
+
+def _needs(_: FactoredGraph) -> Callable[..., Need]:
+    return functools.lru_cache(_KINDS_OF_WORK)(lambda *_: Need())
 
 
 def _check(fst: Fst, num_pdfs: int, name: str) -> None:

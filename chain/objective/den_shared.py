@@ -64,7 +64,7 @@ class Traits(NamedTuple):
 class Layout(NamedTuple):
     graph: Struct  # as in the kernels
     shared_bytes: int
-    kernel: Callable[..., Kernel]  # by name, and the type of the derivative; no other layout has this object
+    kernel: Callable[..., Kernel]  # by name, and the type of the derivative
     arrays: list[Array]  # what `graph` points to
 
 
@@ -89,7 +89,7 @@ class SharedDenominator:
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
         self._layout = graph.layout(_layout, device, shape, device.shared_memory_per_block)
-        self._device, self._leak, self._threads = device, leak, shape.threads
+        self._leak, self._threads = leak, shape.threads
         self._grid = 2 * ceil_div(num_sequences, 2 * shape.sequences), 2  # whole pairs of blocks
         values = self._grid[0] * shape.sequences * (num_frames + 2) * shape.states
         notes = num_sequences * (num_frames + 1 + 2 * shape.threads // WARP)
@@ -101,14 +101,9 @@ class SharedDenominator:
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
         graph, shared_bytes, kernel, _ = self._layout
-        batch, (values, sums) = self._batch.struct(output, lengths), self._history
-
-        def launch() -> None:
-            arguments = batch, values, sums, self._leak
-            kernel("den_to_middle")(self._grid, self._threads, graph, *arguments, shared_bytes=shared_bytes)
-            kernel("den_meet")(len(lengths), self._threads, *arguments)
-
-        self._device.repeat((kernel, batch.tobytes(), values.data.ptr, sums.data.ptr, self._leak), launch)
+        arguments = self._batch.struct(output, lengths), *self._history, self._leak
+        kernel("den_to_middle")(self._grid, self._threads, graph, *arguments, shared_bytes=shared_bytes)
+        kernel("den_meet")(len(lengths), self._threads, *arguments)
 
     def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
         graph, shared_bytes, kernel, _ = self._layout

@@ -17,6 +17,7 @@ from chain.objective.options import ChainTrainingOptions
 from cudamatrix.device import Array, Device, common_device, describe
 from cudamatrix.errors import ShapeError
 from cudamatrix.matrix import CuMatrix
+from cudamatrix.workspace import Workspace
 
 
 def denominator_pass(
@@ -62,17 +63,27 @@ class DenominatorComputation:
             self._lengths = _filled(device, num_sequences, frames, np.int32)
         else:
             self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
-        leak, batch = float(opts.leaky_hmm_coefficient), BatchShape(num_sequences, frames)
-        self._sums = device.empty((2, num_sequences), np.float64)
-        self._pass = denominator_pass(graph, leak, device, batch, self._sums, device.empty)
-        self._has_run = False
+        self._work = work = float(opts.leaky_hmm_coefficient), num_sequences, frames
+        self._graph, self._has_run, need = graph, False, graph.need(device, *work)
+        self._workspace = Workspace(device, need, device.empty)
+        if need.size is None:
+            _ = self._pass  # which may upload the graph, and so cannot be made during a capture
+
+    @functools.cached_property
+    def _pass(self) -> tuple[DenominatorPass, Array]:
+        """And its sums. A `forward` that is replayed starts without them."""
+        (leak, num_sequences, frames), allocate = self._work, self._workspace.allocate
+        batch, sums = BatchShape(num_sequences, frames), allocate((2, num_sequences), np.float64)
+        return denominator_pass(self._graph, leak, self._device, batch, sums, allocate), sums
 
     def forward(self) -> Array:
         """The log-probability, summed over sequences: a float64 scalar on the device. NaN if an output is."""
+        output, lengths = self._output, self._lengths
+        addresses = self._device.is_gpu and (output.array.data.ptr, output.stride, lengths.data.ptr)
         with self._device.selected():
-            self._pass.forward(self._output, self._lengths)
+            self._workspace.repeat(addresses, lambda: self._pass[0].forward(output, lengths))
             self._has_run = True
-            return self._sums[0].sum()
+            return self._pass[1][0].sum()
 
     def backward(self, weight: float, nnet_output_deriv: Array) -> None:
         """nnet_output_deriv += weight * occupancies. A sequence with a non-finite output adds nothing."""
@@ -86,7 +97,7 @@ class DenominatorComputation:
         with common_device(deriv, self._output).selected():
             ones = _filled(self._device, len(self._lengths), 1, np.float32)
             target = Derivative(deriv, ones, factor=-float(weight), accumulate=True)
-            self._pass.backward(self._output, self._lengths, target)
+            self._pass[0].backward(self._output, self._lengths, target)
 
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:

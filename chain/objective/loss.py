@@ -4,7 +4,8 @@ Scaling the derivatives in the backward pass would read and write them once more
 them for the usual case, in which no sequence is dropped and the loss's own gradient is 1, and the backward
 pass touches them only if that was wrong.
 
-The steps take flat arrays.
+Each step takes an allocator and flat arrays. All that differs between minibatches of one shape is in those
+arrays, so that a GPU can replay a step.
 """
 
 from collections.abc import Callable
@@ -40,31 +41,25 @@ class Loss(NamedTuple):
         expected = self.mean and float(np.float32(weight)) * sum(lengths.tolist())
         return make_head(lengths, self.shape.num_frames, weight, -1 / (expected or 1), empty)
 
-    def start(
-        self, allocate: Callable[..., Array], output: Array, head: Array, *derivs: Array | None
-    ) -> EagerObjective:
-        """Queue the denominator. derivs: by the two outputs."""
-        deriv, xent_deriv = (None if array is None else self._matrix(array) for array in derivs)
-        arrays = Head.of(head, self.shape.num_sequences), self._matrix(output), deriv, xent_deriv
-        objective = EagerObjective(self.opts, self.graph, self.shape, *arrays)
-        objective.run_denominator(allocate)
-        return objective
+    def start(self, allocate: Callable[..., Array], *shared: Array | None) -> None:
+        """Queue the denominator. shared: the `head`, the output, and the derivatives by the two outputs."""
+        self._objective(*shared).run_denominator(allocate)
 
     def finish(
         self,
-        objective: EagerObjective,
         capacity: Capacity,
         allocate: Callable[..., Array],
         numerators: Array,
         xent_output: Array | None,
         value: Array,
         totals: Array,
+        *shared: Array | None,
     ) -> None:
         """Fill `value`, float32 [1]; `totals`, float64 [4]; and the derivatives.
 
         The head's last word, a row's weight, becomes what those must still be multiplied by.
         """
-        xent_regularize = self.opts.xent_regularize
+        objective, xent_regularize = self._objective(*shared), self.opts.xent_regularize
         scales, numerator = objective.run_numerators(
             numerators, capacity, totals, allocate, xent_factor=xent_regularize
         )
@@ -79,7 +74,7 @@ class Loss(NamedTuple):
             value[0] = -(totals[0] + totals[1] + xent_regularize * xent) / weight
             factor[0] = np.float32(-1 / weight) / factor[0]
 
-    def backward(self, gradient: Array, head: Array, *derivs: Array | None) -> None:
+    def backward(self, _: Callable[..., Array], gradient: Array, head: Array, *derivs: Array | None) -> None:
         """Finish the two derivatives in place. gradient: float32 [1], by the loss."""
         device, correction = device_of(head), head[-1:]
         arrays = [deriv for deriv in derivs if deriv is not None]
@@ -89,6 +84,11 @@ class Loss(NamedTuple):
         elif (scale := gradient[0] * correction[0]) != 1:
             for array in arrays:
                 array *= scale
+
+    def _objective(self, head: Array, output: Array, *derivs: Array | None) -> EagerObjective:
+        deriv, xent_deriv = (None if array is None else self._matrix(array) for array in derivs)
+        arrays = Head.of(head, self.shape.num_sequences), self._matrix(output), deriv, xent_deriv
+        return EagerObjective(self.opts, self.graph, self.shape, *arrays)
 
     def _matrix(self, array: Array) -> CuMatrix:
         return CuMatrix(array.reshape(self.shape.num_sequences * self.shape.num_frames, self.graph.num_pdfs))

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from cudamatrix.blas import gemm
 from cudamatrix.device import BFLOAT16, CPU, common_device, device_of
 from cudamatrix.errors import DeviceError, ShapeError
+from cudamatrix.workspace import Need, Workspace
 from support.matrices import Embedded, normal
 
 
@@ -92,6 +93,30 @@ def test_repeated_work_is_done_each_time_and_captured_once(device):
     assert len(calls) == (2 if device.is_gpu else 4)
     device.capture(lambda: device.repeat(key, add_one))()
     assert_array_equal(device.to_host(x), 6 * np.eye(40))
+
+
+def test_a_workspace_is_one_allocation_once_its_need_is_known(gpu):
+    need, memory, asked = Need(), gpu.empty(768, np.uint8), []
+
+    def allocate(shape, dtype):
+        asked.append(shape)
+        return memory if dtype is np.uint8 else gpu.empty(shape, dtype)
+
+    def run():
+        workspace = Workspace(gpu, need, allocate)
+
+        def work():
+            asked.append("work")
+            workspace.allocate(3, np.int32)
+            gpu.fill_zero(workspace.allocate((5, 8), np.float64))
+
+        workspace.repeat((), work)
+
+    for _ in range(4):
+        memory.fill(1)
+        run()
+    assert asked == ["work", 3, (5, 8), 768, "work", 768, "work", 768]
+    assert_array_equal(gpu.to_host(memory), np.repeat([1, 0, 1], [256, 320, 192]))
 
 
 def test_other_threads_may_allocate_and_stage_during_a_capture(gpu):

@@ -76,7 +76,7 @@ def test_calls_that_come_again_follow_their_arguments(back_end):
     rng = np.random.default_rng(0)
     graphs = [DenominatorGraph(random_den_fst(rng), 23) for _ in range(2)]
     output, deriv = back_end.empty((6, 23)), back_end.empty((6, 23))
-    for graph, leak, weight in [(0, 0.1, 1)] * 3 + [(1, 0.1, 1), (0, 0.2, 1), (0, 0.1, 2), (0, 0.1, 1)]:
+    for graph, leak, weight in [(0, 0.1, 1)] * 4 + [(1, 0.1, 1), (0, 0.2, 1), (0, 0.1, 2), (0, 0.1, 1)]:
         back_end.upload(output, scores := random_output(rng, 6, 23))
         back_end.fill_zero(deriv)
         opts, fst = ChainTrainingOptions(leaky_hmm_coefficient=leak), graphs[graph].fst

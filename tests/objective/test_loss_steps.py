@@ -36,9 +36,10 @@ class Steps:
         derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
         batch = NumeratorBatch.from_supervision(supervision)
         results = value, _ = device.empty(1), device.empty(4, np.float64)
-        objective = loss.start(device.empty, outputs[0], head, *derivs)
-        loss.finish(objective, batch.capacity, device.empty, device.array(batch.data), outputs[1], *results)
-        loss.backward(device.array(np.float32([gradient])), head, *derivs)
+        shared = head, outputs[0], *derivs
+        loss.start(device.empty, *shared)
+        loss.finish(batch.capacity, device.empty, device.array(batch.data), outputs[1], *results, *shared)
+        loss.backward(device.empty, device.array(np.float32([gradient])), head, *derivs)
 
         scale, xent_deriv = -1 / expected.weight if loss.mean else -1, 0.25 * expected.xent_deriv
         total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()
