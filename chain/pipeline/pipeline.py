@@ -14,7 +14,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -181,7 +181,8 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
 
         loading_kernels = partial(run.loading_kernels, recipe.minibatch_size, given.factor)
         if not stages.has_graphs(run.directory):
-            with loading_kernels(partial(network, recipe.leaves), None):
+            # A given model aligns on the GPU, and may need its memory.
+            with nullcontext() if given.init else loading_kernels(partial(network, recipe.leaves), None):
                 _make_graphs(run, corpus, given, recipe)
         if opts.prepare_only:
             return
