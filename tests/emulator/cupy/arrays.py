@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import weakref
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,11 +19,15 @@ _MOVES = {"getitem", "setitem", "astype", "copy", "fill", "ascontiguousarray", "
 class Allocation:
     """Bytes that start as all ones, between guards."""
 
+    by_address: ClassVar = weakref.WeakValueDictionary()
+
     def __init__(self, size):
         self.buffer = np.full(size + 3 * _GUARD, 0xFF, np.uint8)
         start = _GUARD + -self.buffer.ctypes.data % _GUARD
         self.bytes = self.buffer[start : start + size]
         self._guards = self.buffer[:start], self.buffer[start + size :]
+        self.address = self.buffer.ctypes.data + start
+        self.by_address[self.address] = self
 
     def view(self, shape, dtype):
         return self.bytes.view(dtype).reshape(shape)
@@ -32,14 +37,15 @@ class Allocation:
 
 
 def submit(work, arrays):
-    """Queue work on the current stream. As on a GPU, a captured step does not keep its arrays alive."""
-    allocations = [weakref.ref(array.allocation) for array in arrays]
+    """Queue work on the current stream. As on a GPU, a captured step keeps addresses, not their arrays."""
+    addresses = [array.allocation.address for array in arrays]
 
     def checked_work():
-        if any(allocation() is None for allocation in allocations):
+        allocations = [Allocation.by_address.get(address) for address in addresses]
+        if None in allocations:
             raise CUDARuntimeError("a captured step uses an array that has been freed")
         work()
-        if any(allocation().is_overrun() for allocation in allocations):
+        if any(allocation.is_overrun() for allocation in allocations):
             raise CUDARuntimeError(f"{work.__name__} wrote outside an allocation")
 
     get_current_stream().submit(checked_work)
