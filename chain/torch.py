@@ -236,8 +236,9 @@ def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     loss, supervision = ctx.loss, ctx.supervision
+    makers = torch.empty_like, torch.zeros_like
+    derivs = [make(output) if want else None for make, want in zip(makers, ctx.wanted, strict=True)]
     runner = _Cpu(loss) if output.is_cpu else _Cuda(loss, output.device)
-    derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
     head = runner.send(loss.head(supervision, runner.outgoing))
     runner.run((Loss.start,), head, output, *derivs)
     if isinstance(supervision, _PackedSupervision):
@@ -315,7 +316,7 @@ class _Cuda(_Cpu):
         addresses = tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
         need = loss.graph.need(gpu, loss.opts, loss.shape, loss.mean, step, *map(bool, addresses))
         with gpu.on_stream(self._stream):
-            (workspace := Workspace(gpu, need, allocate)).repeat(addresses, work)
+            (workspace := Workspace(gpu, need, allocate)).repeat(work, *addresses)
 
     def _array(self, tensor: torch.Tensor | None) -> Array:
         if tensor is None:

@@ -62,10 +62,6 @@ class Gpu(Device):
         self._entered: set[Hashable] = set()
         self._capturing = threading.Lock()
 
-    def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
-        is_selected = runtime.getDevice() == self.index  # a context takes as long as the allocation
-        return cupy.empty(shape, dtype) if is_selected else super().empty(shape, dtype)
-
     def array(self, host: ArrayLike) -> Array:
         host = np.asarray(host, order="C")
         array = self.empty(host.shape, host.dtype)

@@ -1,7 +1,7 @@
 """Scratch memory for short work that may come again, so that a GPU can replay it with little host time."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,11 +33,16 @@ class Workspace:
             return self._allocate(shape, dtype)
         return self._memory[start : start + size].view(dtype).reshape(shape)
 
-    def repeat(self, addresses: Hashable, function: Callable[[], object]) -> None:
-        """`Device.repeat`, for a function that the need and the `addresses` of its other arrays fix."""
+    def repeat(self, function: Callable[[], object], *given: Array | float | None) -> None:
+        """`Device.repeat`, for a function that the need fixes, with the `given` arrays and numbers."""
         if self._memory is not None:
-            self._device.repeat((self._need, self._memory.data.ptr, addresses), function)
+            key = self._need, *map(_address, (self._memory, *given))
+            self._device.repeat(key, function)
             return
         function()
         if self._device.is_gpu:
             self._need.size = max(self._used, 1)  # so that there is an address
+
+
+def _address(given: Array | float | None) -> float | None:
+    return given if given is None or isinstance(given, int | float) else given.data.ptr

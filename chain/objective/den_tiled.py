@@ -13,10 +13,7 @@ once it is multiplied by b / y[t + 1], where
     y[t + 1] = n[t + 1] . b = y[t] D[t] / A[t],        y[0] = 1 + leak
 """
 
-import math
-from collections.abc import Callable, Hashable
-from functools import cached_property, partial
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +32,6 @@ from cudamatrix.matrix import CuMatrix
 LANES, WARPS, TILE, PDFS_PER_BLOCK = 2, 12, 32, 128  # as in the kernels
 THREADS, RESIDENT = WARPS * WARP, 2  # thread blocks to a multiprocessor
 MAX_VECTOR = 2**30  # states or pdfs times sequences, which the kernels index with 32 bits
-_ALIGNMENT = 128  # floats
 SOURCE = KERNELS / "den_tiled.cu"
 
 
@@ -44,7 +40,6 @@ class Layout(NamedTuple):
 
     backward: list[Array]
     forward: list[Array]
-    identity: object  # which, unlike an address, no later layout has
 
 
 class TiledDenominator:
@@ -60,7 +55,7 @@ class TiledDenominator:
         allocate: Callable[..., Any],
     ) -> None:
         self._batch, (num_sequences, num_frames, _) = batch, batch
-        self._device, self._sums, self._leak, self._num_pdfs = device, sums, leak, graph.num_pdfs
+        self._device, self._sums = device, sums
         width, tiles = num_sequences + -num_sequences % 16, ceil_div(num_sequences, LANES * WARP)
         states, copies = graph.num_states + 1, graph.factored.num_states + 1  # the last is for no row
         if max(copies, graph.num_pdfs) * width > MAX_VECTOR:
@@ -70,8 +65,7 @@ class TiledDenominator:
         chunks = ceil_div(graph.num_pdfs, PDFS_PER_BLOCK)
         self._transposition = (num_frames * ceil_div(width, TILE), chunks), (TILE, 8)
 
-        self._width = width
-        self._shapes = {
+        shapes = {
             "betas": (num_frames + 1, states),
             "alphas": (2, copies),
             "totals": (num_frames + 1, 1),
@@ -81,48 +75,16 @@ class TiledDenominator:
             "emissions": (num_frames, graph.num_pdfs),
             "squares": (num_frames, chunks),
         }
-        self._memory = allocate(sum(self._sizes()), np.float32)
-
-    def _sizes(self) -> list[int]:
-        return [
-            ceil_div(planes * rows * self._width, _ALIGNMENT) * _ALIGNMENT
-            for planes, rows in self._shapes.values()
-        ]
-
-    @cached_property
-    def _arrays(self) -> dict[str, Array]:
-        """A call that is replayed needs none of them."""
-        starts = accumulate(self._sizes(), initial=0)
-        return {
-            name: self._memory[start : start + math.prod(shape) * self._width].reshape(*shape, self._width)
-            for (name, shape), start in zip(self._shapes.items(), starts, strict=False)
-        }
-
-    @cached_property
-    def _common(self) -> tuple[Struct, Struct]:
-        """The kernels' `Graph` and `Workspace`."""
+        self._arrays = {name: allocate((*shape, width), np.float32) for name, shape in shapes.items()}
         whole = (self._arrays[name] for name in ("emissions", "totals", "squares", "counts"))
-        return struct(self._num_pdfs, self._width, self._leak), struct(*whole)
+        self._common = struct(graph.num_pdfs, width, leak), struct(*whole)  # `Graph` and `Workspace`
 
     def load_kernels(self, deriv: np.dtype) -> None:
         _kernel("den_betas")
         _kernel("den_derivative", c_type(deriv))
 
     def forward(self, output: CuMatrix, lengths: Array) -> None:
-        batch = self._batch.struct(output, lengths)
-        self._repeat(partial(self._find_betas, batch), batch.tobytes())
-
-    def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
-        batch = self._batch.struct(output, lengths)
-        given = batch.tobytes(), target.struct().tobytes(), target.deriv.dtype
-        self._repeat(partial(self._find_derivative, batch, target), *given)
-
-    def _repeat(self, launches: Callable[[], None], *given: Hashable) -> None:
-        own = self._layout.identity, self._leak, self._memory.data.ptr, self._sums.data.ptr
-        self._device.repeat((*own, *given), launches)
-
-    def _find_betas(self, batch: Struct) -> None:
-        parts, tiles = self._grid
+        batch, (parts, tiles) = self._batch.struct(output, lengths), self._grid
         _kernel("den_emissions")(*self._transposition, *self._common, batch)
         self._device.fill_zero(self._arrays["betas"][-1])
         launches = self._launches(self._layout.backward, batch)
@@ -131,7 +93,8 @@ class TiledDenominator:
         sums = self._sums[0], self._sums[1]
         _kernel("den_log_probs")(self._batch.num_sequences, THREADS, *self._common, batch, *sums)
 
-    def _find_derivative(self, batch: Struct, target: Derivative) -> None:
+    def backward(self, output: CuMatrix, lengths: Array, target: Derivative) -> None:
+        batch = self._batch.struct(output, lengths)
         for name in ("alphas", "counts"):
             self._device.fill_zero(self._arrays[name][0])
         self._run("den_alphas", self._launches(self._layout.forward, batch))
@@ -186,4 +149,4 @@ def _layout(graph: FactoredGraph, device: Device, parts: int) -> Layout:
         [*map(device.array, block_records(*given, parts, WARPS))]
         for given in ((backward, entered, states), (forward, copies.heads, copies))
     )
-    return Layout(next(records), next(records), object())
+    return Layout(*records)

@@ -78,10 +78,8 @@ class DenominatorComputation:
 
     def forward(self) -> Array:
         """The log-probability, summed over sequences: a float64 scalar on the device. NaN if an output is."""
-        output, lengths = self._output, self._lengths
-        addresses = self._device.is_gpu and (output.array.data.ptr, output.stride, lengths.data.ptr)
         with self._device.selected():
-            self._workspace.repeat(addresses, lambda: self._pass[0].forward(output, lengths))
+            self._repeat(lambda: self._pass[0].forward(self._output, self._lengths))
             self._has_run = True
             return self._pass[1][0].sum()
 
@@ -97,7 +95,11 @@ class DenominatorComputation:
         with common_device(deriv, self._output).selected():
             ones = _filled(self._device, len(self._lengths), 1, np.float32)
             target = Derivative(deriv, ones, factor=-float(weight), accumulate=True)
-            self._pass[0].backward(self._output, self._lengths, target)
+            work = functools.partial(self._pass[0].backward, self._output, self._lengths, target)
+            self._repeat(work, deriv.array, deriv.stride, ones, target.factor)
+
+    def _repeat(self, work: Callable[[], None], *given: Array | float) -> None:
+        self._workspace.repeat(work, self._output.array, self._output.stride, self._lengths, *given)
 
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from chain.objective.options import ChainTrainingOptions
 from chain.supervision.supervision import Supervision
 from cudamatrix.device import Array, device_of
 from cudamatrix.matrix import CuMatrix
+from cudamatrix.workspace import Workspace
 
 
 class Head(NamedTuple):
@@ -61,7 +63,8 @@ def make_head(
 class EagerObjective(NamedTuple):
     """The two halves. They share only these arrays, and queue work on the current device without waiting.
 
-    The derivatives are float32, and are overwritten.
+    The derivatives are float32. `deriv` is overwritten, and `xent_deriv` must start as zero: a caller clears
+    it before all else, while the GPU would be waiting for the denominator.
     """
 
     opts: ChainTrainingOptions
@@ -81,8 +84,6 @@ class EagerObjective(NamedTuple):
             penalties = opts.l2_regularize, opts.out_of_range_regularize
             target = Derivative(self.deriv, weights, None, row_weights, *penalties)
             denominator.backward(output, lengths, target)
-        if self.xent_deriv is not None:
-            self.xent_deriv.set_zero()
 
     def run_numerators(
         self,
@@ -139,14 +140,22 @@ def compute_chain_objf_and_deriv(
     check_matrices(graph, shape, output)
     row_weights = checked_deriv_weights(deriv_weights, supervision)
     by_row = 1.0 if row_weights is None else row_weights
-    head = make_head(supervision.lengths, shape.num_frames, supervision.weight, by_row, device.pinned)
     with device.selected():
-        matrices = [CuMatrix(device.empty(output.shape)) for _ in range(2)]
-        sent, totals = Head.of(device.xp.asarray(head), shape.num_sequences), device.empty(4, np.float64)
-        objective = EagerObjective(opts, graph, shape, sent, output, *matrices)
-        objective.run_denominator(device.empty)
+        matrices = CuMatrix(device.empty(output.shape)), CuMatrix(device.zeros(output.shape))
+        head = make_head(supervision.lengths, shape.num_frames, supervision.weight, by_row, device.pinned)
+        sent, totals = device.xp.asarray(head), device.empty(4, np.float64)
+        objective = EagerObjective(opts, graph, shape, Head.of(sent, shape.num_sequences), output, *matrices)
+        _repeat_denominator(objective, sent, matrices[0])
         batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
         graph.check(batch)
         objective.run_numerators(device.xp.asarray(batch.data), batch.capacity, totals, device.empty)
     results = (matrix if isinstance(nnet_output, CuMatrix) else matrix.array for matrix in matrices)
     return ChainResult(totals[0], totals[1], totals[2], totals[3], *results)
+
+
+def _repeat_denominator(objective: EagerObjective, head: Array, deriv: CuMatrix) -> None:
+    """Its workspace is free again for the numerators."""
+    output, device = objective.output, deriv.device
+    workspace = Workspace(device, objective.graph.need(device, objective.opts, objective.shape), device.empty)
+    work = partial(objective.run_denominator, workspace.allocate)
+    workspace.repeat(work, head, output.array, output.stride, deriv.array)

@@ -42,7 +42,7 @@ class Loss(NamedTuple):
         return make_head(lengths, self.shape.num_frames, weight, -1 / (expected or 1), empty)
 
     def start(self, allocate: Callable[..., Array], *shared: Array | None) -> None:
-        """Queue the denominator. shared: the `head`, the output, and the derivatives by the two outputs."""
+        """Queue the denominator. shared: the `head`, the output, and an `EagerObjective`'s derivatives."""
         self._objective(*shared).run_denominator(allocate)
 
     def finish(

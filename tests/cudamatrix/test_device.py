@@ -110,7 +110,7 @@ def test_a_workspace_is_one_allocation_once_its_need_is_known(gpu):
             workspace.allocate(3, np.int32)
             gpu.fill_zero(workspace.allocate((5, 8), np.float64))
 
-        workspace.repeat((), work)
+        workspace.repeat(work)
 
     for _ in range(4):
         memory.fill(1)

@@ -33,7 +33,8 @@ class Steps:
 
         head = device.array(loss.head(supervision, np.empty))
         outputs = [device.array(matrix[self.rows].ravel()) for matrix in (output, xent)]
-        derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
+        starts = device.array(xent.ravel()), device.zeros(xent.size)
+        derivs = [start if want else None for start, want in zip(starts, self.wanted, strict=True)]
         batch = NumeratorBatch.from_supervision(supervision)
         results = value, _ = device.empty(1), device.empty(4, np.float64)
         shared = head, outputs[0], *derivs

@@ -165,6 +165,18 @@ def test_a_captured_objective_serves_other_batches_from_a_dirty_workspace(back_e
     assert_array_equal(back_end.to_host(wide)[:, PDFS:], before[:, PDFS:])
 
 
+def test_calls_that_come_again_follow_their_arguments(back_end):
+    """A GPU replays those with the same addresses."""
+    rng, output = np.random.default_rng(4), back_end.empty((5 * 2, PDFS))
+    for number, opts in enumerate([OPTS] * 5 + [replace(OPTS, leaky_hmm_coefficient=0.2), OPTS]):
+        lengths, weight = [5, rng.integers(1, 6)], 1 + number / 8
+        supervision = random_supervision(rng, lengths, PDFS, weight=weight)
+        back_end.upload(output, scores := random_output(rng, 5 * 2, PDFS))
+        expected = expected_objective(opts, GRAPH.fst, supervision.e2e_fsts, lengths, scores, weight)
+        deriv = back_end.to_host(compute_chain_objf_and_deriv(opts, GRAPH, supervision, output).deriv)
+        assert_allclose(deriv, expected.deriv, atol=ATOL)
+
+
 def test_the_penalty_of_one_output_without_l2(back_end):
     """A GPU reads an output again only where the derivative needs it."""
     rng, opts = np.random.default_rng(0), replace(OPTS, l2_regularize=0)
@@ -255,7 +267,7 @@ def test_batch_major_rows(back_end):
     )
     results = []
     for batch_major, rows in ((False, slice(None)), (True, order)):
-        matrices = [CuMatrix(back_end.array(output[rows])) for _ in range(3)]
+        matrices = [CuMatrix(back_end.array(start[rows])) for start in (output, output, 0 * output)]
         run_eagerly(supervision, weights, *matrices, batch_major)
         results.append(np.hstack([back_end.to_host(matrix.array) for matrix in matrices]))
     assert_array_equal(results[0][order], results[1])
@@ -270,7 +282,7 @@ def test_factors_multiply_whole_derivatives_and_either_may_be_left_out(back_end)
     expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
     for place, whole in enumerate((expected.deriv, expected.xent_deriv)):
         derivs = [None, None]
-        derivs[place] = matrix = CuMatrix(back_end.array(np.ones((8, PDFS), np.float32)))
+        derivs[place] = matrix = CuMatrix(back_end.array(np.full((8, PDFS), 1 - place, np.float32)))
         run_eagerly(supervision, -0.25, CuMatrix(output), *derivs)
         assert_array_equal(back_end.to_host(matrix.array), -0.25 * back_end.to_host(whole))
 
