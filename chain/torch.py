@@ -29,7 +29,7 @@ from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
 from chain.supervision.compiler import SupervisionCompiler
 from chain.supervision.supervision import Supervision
-from cudamatrix.device import Array
+from cudamatrix.device import CPU, Array
 from cudamatrix.errors import DeviceError, ShapeError
 from cudamatrix.workspace import Workspace
 
@@ -228,7 +228,7 @@ class _Function(torch.autograd.Function):
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
         (runner, head, derivs), ctx.pending = ctx.pending, None
-        runner.run((Loss.backward,), gradient, head, *derivs)
+        runner.backward(gradient, head, *derivs)
         return *derivs, None, None, None
 
 
@@ -236,9 +236,8 @@ def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     loss, supervision = ctx.loss, ctx.supervision
-    makers = torch.empty_like, torch.zeros_like
-    derivs = [make(output) if want else None for make, want in zip(makers, ctx.wanted, strict=True)]
     runner = _Cpu(loss) if output.is_cpu else _Cuda(loss, output.device)
+    derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
     head = runner.send(loss.head(supervision, runner.outgoing))
     runner.run((Loss.start,), head, output, *derivs)
     if isinstance(supervision, _PackedSupervision):
@@ -274,8 +273,13 @@ class _Cpu:
         return torch.from_numpy(array)
 
     def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
-        arrays = (None if t is None else t.detach().as_strided([t.numel()], [1]).numpy() for t in tensors)
-        step[0](self._loss, *step[1:], np.empty, *arrays)
+        step[0](self._loss, *step[1:], np.empty, *map(self._array, tensors))
+
+    def backward(self, *tensors: torch.Tensor | None) -> None:
+        self._loss.backward(CPU, *map(self._array, tensors))
+
+    def _array(self, tensor: torch.Tensor | None) -> Array:
+        return None if tensor is None else tensor.detach().as_strided([tensor.numel()], [1]).numpy()
 
 
 class _Cuda(_Cpu):
@@ -293,7 +297,7 @@ class _Cuda(_Cpu):
                 "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
             ) from None
         self._loss, self._device, self._gpu = loss, device, open_gpu(device.index)
-        self._stream = torch.cuda.current_stream(device.index).cuda_stream
+        self._stream = torch._C._cuda_getCurrentRawStream(device.index)  # a `Stream` is slow to make
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """Its base is a pinned tensor, which torch keeps for the copy."""
@@ -317,6 +321,10 @@ class _Cuda(_Cpu):
         need = loss.graph.need(gpu, loss.opts, loss.shape, loss.mean, step, *map(bool, addresses))
         with gpu.on_stream(self._stream):
             (workspace := Workspace(gpu, need, allocate)).repeat(work, *addresses)
+
+    def backward(self, *tensors: torch.Tensor | None) -> None:
+        with self._gpu.on_stream(self._stream):
+            self._loss.backward(self._gpu, *[None if t is None else np.uint64(t.data_ptr()) for t in tensors])
 
     def _array(self, tensor: torch.Tensor | None) -> Array:
         if tensor is None:

@@ -126,7 +126,8 @@ class Gpu(Device):
             with _foreign_stream(self.index, pointer):
                 yield
         finally:
-            runtime.setDevice(previous)
+            if previous != self.index:
+                runtime.setDevice(previous)
 
     def borrow(self, address: int, size: int, dtype: np.dtype) -> Array:
         """A vector over another library's memory, which the caller keeps alive."""

@@ -1,6 +1,6 @@
 """The objective for a supervision that has not been packed ahead of time.
 
-Packing the numerators takes the host about as long as the denominator takes a GPU. So the whole denominator
+Packing the numerators takes the host a good part of the time that the denominator takes a GPU. So all of that
 is queued first, as if no sequence will be dropped, and the host packs meanwhile. A last kernel adds the
 numerators' few occupancies, and clears the sequences that were dropped after all.
 """
@@ -63,8 +63,7 @@ def make_head(
 class EagerObjective(NamedTuple):
     """The two halves. They share only these arrays, and queue work on the current device without waiting.
 
-    The derivatives are float32. `deriv` is overwritten, and `xent_deriv` must start as zero: a caller clears
-    it before all else, while the GPU would be waiting for the denominator.
+    The derivatives are float32, and are overwritten.
     """
 
     opts: ChainTrainingOptions
@@ -84,6 +83,8 @@ class EagerObjective(NamedTuple):
             penalties = opts.l2_regularize, opts.out_of_range_regularize
             target = Derivative(self.deriv, weights, None, row_weights, *penalties)
             denominator.backward(output, lengths, target)
+        if self.xent_deriv is not None:
+            self.xent_deriv.set_zero()
 
     def run_numerators(
         self,
@@ -140,12 +141,12 @@ def compute_chain_objf_and_deriv(
     check_matrices(graph, shape, output)
     row_weights = checked_deriv_weights(deriv_weights, supervision)
     by_row = 1.0 if row_weights is None else row_weights
+    head = make_head(supervision.lengths, shape.num_frames, supervision.weight, by_row, device.pinned)
     with device.selected():
-        matrices = CuMatrix(device.empty(output.shape)), CuMatrix(device.zeros(output.shape))
-        head = make_head(supervision.lengths, shape.num_frames, supervision.weight, by_row, device.pinned)
+        matrices = [CuMatrix(device.empty(output.shape)) for _ in range(2)]
         sent, totals = device.xp.asarray(head), device.empty(4, np.float64)
         objective = EagerObjective(opts, graph, shape, Head.of(sent, shape.num_sequences), output, *matrices)
-        _repeat_denominator(objective, sent, matrices[0])
+        _repeat_denominator(objective, sent, *(matrix.array for matrix in matrices))
         batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
         graph.check(batch)
         objective.run_numerators(device.xp.asarray(batch.data), batch.capacity, totals, device.empty)
@@ -153,9 +154,9 @@ def compute_chain_objf_and_deriv(
     return ChainResult(totals[0], totals[1], totals[2], totals[3], *results)
 
 
-def _repeat_denominator(objective: EagerObjective, head: Array, deriv: CuMatrix) -> None:
-    """Its workspace is free again for the numerators."""
-    output, device = objective.output, deriv.device
+def _repeat_denominator(objective: EagerObjective, *arrays: Array) -> None:
+    """Its workspace is then free for the numerators. arrays: the head and the derivatives."""
+    output, device = objective.output, objective.output.device
     workspace = Workspace(device, objective.graph.need(device, objective.opts, objective.shape), device.empty)
     work = partial(objective.run_denominator, workspace.allocate)
-    workspace.repeat(work, head, output.array, output.stride, deriv.array)
+    workspace.repeat(work, output.array, output.stride, *arrays)

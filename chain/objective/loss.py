@@ -4,8 +4,8 @@ Scaling the derivatives in the backward pass would read and write them once more
 them for the usual case, in which no sequence is dropped and the loss's own gradient is 1, and the backward
 pass touches them only if that was wrong.
 
-Each step takes an allocator and flat arrays. All that differs between minibatches of one shape is in those
-arrays, so that a GPU can replay a step.
+The forward pass has two steps, which take an allocator and flat arrays. All that differs between minibatches
+of one shape is in those arrays, so that a GPU can replay a step.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from chain.objective.numerator import KERNELS
 from chain.objective.numerator_batch import Capacity
 from chain.objective.options import ChainTrainingOptions
 from chain.supervision.supervision import Supervision
-from cudamatrix.device import Array, device_of
+from cudamatrix.device import Array, Device
 from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
@@ -42,7 +42,7 @@ class Loss(NamedTuple):
         return make_head(lengths, self.shape.num_frames, weight, -1 / (expected or 1), empty)
 
     def start(self, allocate: Callable[..., Array], *shared: Array | None) -> None:
-        """Queue the denominator. shared: the `head`, the output, and an `EagerObjective`'s derivatives."""
+        """Queue the denominator. shared: the `head`, the output, and the derivatives by the two outputs."""
         self._objective(*shared).run_denominator(allocate)
 
     def finish(
@@ -53,37 +53,41 @@ class Loss(NamedTuple):
         xent_output: Array | None,
         value: Array,
         totals: Array,
+        head: Array,
         *shared: Array | None,
     ) -> None:
         """Fill `value`, float32 [1]; `totals`, float64 [4]; and the derivatives.
 
-        The head's last word, a row's weight, becomes what those must still be multiplied by.
+        The head's first word becomes what those must still be multiplied by.
         """
-        objective, xent_regularize = self._objective(*shared), self.opts.xent_regularize
+        objective, xent_regularize = self._objective(head, *shared), self.opts.xent_regularize
         scales, numerator = objective.run_numerators(
             numerators, capacity, totals, allocate, xent_factor=xent_regularize
         )
-        objfs, factor = None, objective.head.row_weights[-1:]
+        objfs, factor = None, objective.head.row_weights
         if xent_output is not None:
             numerator.dot(scales, self._matrix(xent_output), objfs := allocate(len(scales), np.float64))
         if objective.output.device.is_gpu:
             numbers = len(scales), np.float64(xent_regularize), self.mean
-            load_kernel(SOURCE, "loss_value")(1, 128, totals, objfs, *numbers, value, factor)
+            load_kernel(SOURCE, "loss_value")(1, 128, totals, objfs, *numbers, value, factor, head)
         else:
             weight, xent = (self.mean and totals[2]) or 1, 0 if objfs is None else objfs.sum()
             value[0] = -(totals[0] + totals[1] + xent_regularize * xent) / weight
-            factor[0] = np.float32(-1 / weight) / factor[0]
+            head[0] = np.float32(-1 / weight) / factor[0]
 
-    def backward(self, _: Callable[..., Array], gradient: Array, head: Array, *derivs: Array | None) -> None:
-        """Finish the two derivatives in place. gradient: float32 [1], by the loss."""
-        device, correction = device_of(head), head[-1:]
-        arrays = [deriv for deriv in derivs if deriv is not None]
+    def backward(self, device: Device, gradient: Array, head: Array, *derivs: Array | None) -> None:
+        """Finish the two derivatives in place. gradient: float32 [1], by the loss.
+
+        On a GPU, each array may be given as its address.
+        """
         if device.is_gpu:
-            grid, size = (4 * device.num_multiprocessors, 2), np.int64(arrays[0].size)
-            load_kernel(SOURCE, "loss_rescale")(grid, 256, *derivs, size, gradient, correction)
-        elif (scale := gradient[0] * correction[0]) != 1:
-            for array in arrays:
-                array *= scale
+            size = np.int64(self.shape.num_sequences * self.shape.num_frames * self.graph.num_pdfs)
+            grid = 4 * device.num_multiprocessors, 2
+            load_kernel(SOURCE, "loss_rescale")(grid, 256, *derivs, size, gradient, head)
+        elif (scale := gradient[0] * head[0]) != 1:
+            for deriv in derivs:
+                if deriv is not None:
+                    deriv *= scale
 
     def _objective(self, head: Array, output: Array, *derivs: Array | None) -> EagerObjective:
         deriv, xent_deriv = (None if array is None else self._matrix(array) for array in derivs)

@@ -33,19 +33,18 @@ class Steps:
 
         head = device.array(loss.head(supervision, np.empty))
         outputs = [device.array(matrix[self.rows].ravel()) for matrix in (output, xent)]
-        starts = device.array(xent.ravel()), device.zeros(xent.size)
-        derivs = [start if want else None for start, want in zip(starts, self.wanted, strict=True)]
+        derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
         batch = NumeratorBatch.from_supervision(supervision)
         results = value, _ = device.empty(1), device.empty(4, np.float64)
         shared = head, outputs[0], *derivs
         loss.start(device.empty, *shared)
         loss.finish(batch.capacity, device.empty, device.array(batch.data), outputs[1], *results, *shared)
-        loss.backward(device.empty, device.array(np.float32([gradient])), head, *derivs)
+        loss.backward(device, device.array(np.float32([gradient])), head, *derivs)
 
         scale, xent_deriv = -1 / expected.weight if loss.mean else -1, 0.25 * expected.xent_deriv
         total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()
         assert float(value[0]) == pytest.approx(scale * total, rel=1e-5)
-        assert (float(head[-1]) == 1) == (not (dropped and loss.mean))  # so that no pass is wasted
+        assert (float(head[0]) == 1) == (not (dropped and loss.mean))  # so that no pass is wasted
         for actual, deriv in zip(derivs, (expected.deriv, xent_deriv), strict=True):
             if actual is not None:
                 assert_allclose(

@@ -267,7 +267,7 @@ def test_batch_major_rows(back_end):
     )
     results = []
     for batch_major, rows in ((False, slice(None)), (True, order)):
-        matrices = [CuMatrix(back_end.array(start[rows])) for start in (output, output, 0 * output)]
+        matrices = [CuMatrix(back_end.array(output[rows])) for _ in range(3)]
         run_eagerly(supervision, weights, *matrices, batch_major)
         results.append(np.hstack([back_end.to_host(matrix.array) for matrix in matrices]))
     assert_array_equal(results[0][order], results[1])
@@ -282,7 +282,7 @@ def test_factors_multiply_whole_derivatives_and_either_may_be_left_out(back_end)
     expected = compute_chain_objf_and_deriv(OPTS, GRAPH, supervision, output)
     for place, whole in enumerate((expected.deriv, expected.xent_deriv)):
         derivs = [None, None]
-        derivs[place] = matrix = CuMatrix(back_end.array(np.full((8, PDFS), 1 - place, np.float32)))
+        derivs[place] = matrix = CuMatrix(back_end.array(np.ones((8, PDFS), np.float32)))
         run_eagerly(supervision, -0.25, CuMatrix(output), *derivs)
         assert_array_equal(back_end.to_host(matrix.array), -0.25 * back_end.to_host(whole))
 

@@ -1,16 +1,16 @@
 // The scalar arithmetic of a loss, and of its backward pass; see loss.py.
 #include "common.cuh"
 
-// One block. `factor` comes as that with which the derivatives were written, and leaves as its correction.
+// One block. `factor` is that with which the derivatives were written.
 extern "C" __global__ void loss_value(const double* totals, const double* xent_objfs, int count, double xent_regularize,
-                                      int mean, float* loss, float* factor) {
+                                      int mean, float* loss, const float* factor, float* correction) {
   double xent = 0;
   for (int n = threadIdx.x; xent_objfs && n < count; n += blockDim.x) xent += xent_objfs[n];
   xent = block_sum(xent);
   if (threadIdx.x > 0) return;
   const double weight = mean && totals[2] != 0 ? totals[2] : 1;
   *loss = -(totals[0] + totals[1] + xent_regularize * xent) / weight;
-  *factor = float(-1 / weight) / *factor;
+  *correction = float(-1 / weight) / *factor;
 }
 
 // As a rule the scale is 1, which only the device knows, and then nothing is touched.
