@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +24,7 @@ from chain.io.fst import Fst, read_fst
 from chain.lang.lang import Lang
 from chain.objective.batch_shape import BatchShape
 from chain.objective.den_graph import DenominatorGraph
-from chain.objective.loss import Loss
+from chain.objective.loss import Loss, loss_head
 from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
 from chain.supervision.compiler import SupervisionCompiler
@@ -197,6 +197,7 @@ class ChainLoss(torch.nn.Module):
         scores, xent = _dense(output, shape), None if xent_output is None else _dense(xent_output, shape)
         wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent)]
         loss = Loss(self.opts, self.graph, shape, reduction == "mean")
+        self.totals = None  # so that the next may have its address, and the call can be replayed
         value, self.totals = _Function.apply(scores, xent, loss, supervision, wanted)
         return value
 
@@ -227,8 +228,8 @@ class _Function(torch.autograd.Function):
             raise OptionError("ChainLoss has no second derivative; call backward without create_graph")
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
-        (runner, head, derivs), ctx.pending = ctx.pending, None
-        runner.backward(gradient, head, *derivs)
+        (runner, sums, derivs), ctx.pending = ctx.pending, None
+        runner.backward(gradient, sums, *derivs)
         return *derivs, None, None, None
 
 
@@ -238,17 +239,17 @@ def _evaluate(
     loss, supervision = ctx.loss, ctx.supervision
     runner = _Cpu(loss) if output.is_cpu else _Cuda(loss, output.device)
     derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
-    head = runner.send(loss.head(supervision, runner.outgoing))
-    runner.run((Loss.start,), head, output, *derivs)
+    sums = output.new_empty(2 * loss.shape.num_sequences, dtype=torch.float64)
+    shared = sums, runner.head(supervision.lengths, float(supervision.weight)), output, *derivs
+    runner.run((Loss.start,), *shared)
     if isinstance(supervision, _PackedSupervision):
         batch = supervision.packed.copy(supervision.weight, runner.outgoing)
     else:
         batch = NumeratorBatch.from_supervision(supervision, empty=runner.outgoing)
     loss.graph.check(batch)
     value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
-    tensors = runner.send(batch.data), xent_output, value, totals, head, output, *derivs
-    runner.run((Loss.finish, batch.capacity), *tensors)
-    ctx.pending = runner, head, derivs
+    runner.run((Loss.finish, batch.capacity), runner.send(batch.data), xent_output, value, totals, *shared)
+    ctx.pending = runner, sums, derivs
     return value, totals
 
 
@@ -271,6 +272,10 @@ class _Cpu:
 
     def send(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array)
+
+    def head(self, lengths: np.ndarray, weight: float) -> torch.Tensor:
+        loss = self._loss
+        return self.send(loss_head(lengths, loss.shape.num_frames, weight, loss.mean, self.outgoing))
 
     def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
         step[0](self._loss, *step[1:], np.empty, *map(self._array, tensors))
@@ -306,6 +311,14 @@ class _Cuda(_Cpu):
     def send(self, array: Any) -> torch.Tensor:
         return array.base.to(self._device, non_blocking=True)
 
+    def head(self, lengths: np.ndarray, weight: float) -> torch.Tensor:
+        """Minibatches of chunks have few kinds, so those stay on the device."""
+        loss = self._loss
+        kept = _kept_head(self._device, self._stream, lengths.tobytes(), weight, loss.shape, loss.mean)
+        if not kept:
+            kept.append(super().head(lengths, weight))
+        return kept[0]
+
     def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
         scratch = []  # torch gives this memory only to later work on the same stream
 
@@ -319,14 +332,19 @@ class _Cuda(_Cpu):
         loss, gpu = self._loss, self._gpu
         addresses = tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
         need = loss.graph.need(gpu, loss.opts, loss.shape, loss.mean, step, *map(bool, addresses))
-        with gpu.on_stream(self._stream):
+        with gpu.selected(), gpu.on_stream(self._stream):
             (workspace := Workspace(gpu, need, allocate)).repeat(work, *addresses)
 
     def backward(self, *tensors: torch.Tensor | None) -> None:
-        with self._gpu.on_stream(self._stream):
+        with self._gpu.selected(), self._gpu.on_stream(self._stream):
             self._loss.backward(self._gpu, *[None if t is None else np.uint64(t.data_ptr()) for t in tensors])
 
     def _array(self, tensor: torch.Tensor | None) -> Array:
         if tensor is None:
             return None
         return self._gpu.borrow(tensor.data_ptr(), tensor.numel(), _NUMPY_TYPES[tensor.dtype])
+
+
+@lru_cache(16)
+def _kept_head(*_: object) -> list[torch.Tensor]:
+    return []

@@ -117,22 +117,14 @@ class Gpu(Device):
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext() if runtime.getDevice() == self.index else cupy.cuda.Device(self.index)
 
-    @contextmanager
-    def on_stream(self, pointer: int) -> Iterator[None]:
-        """A context whose work goes to another library's stream on this device, from any thread."""
-        previous = runtime.getDevice()
-        runtime.setDevice(self.index)  # even if it is the same: a new thread has no context yet
-        try:
-            with _foreign_stream(self.index, pointer):
-                yield
-        finally:
-            if previous != self.index:
-                runtime.setDevice(previous)
+    def on_stream(self, pointer: int) -> AbstractContextManager[Any]:
+        """A context whose work goes to another library's stream. Any thread may use it, in `selected`."""
+        runtime.setDevice(self.index)  # a new thread has no context yet
+        return _foreign_stream(self.index, pointer)
 
     def borrow(self, address: int, size: int, dtype: np.dtype) -> Array:
         """A vector over another library's memory, which the caller keeps alive."""
-        memory = cupy.cuda.UnownedMemory(address, size * dtype.itemsize, None, self.index)
-        return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
+        return _foreign_vector(self.index, address, size, dtype)
 
     @contextmanager
     def side_stream(self, name: Hashable, after: Event | None = None) -> Iterator[None]:
@@ -184,6 +176,12 @@ def _foreign_stream(gpu: int, pointer: int) -> Any:
     if pointer == 0:
         return cupy.cuda.Stream.null
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
+
+
+@functools.lru_cache(64)
+def _foreign_vector(gpu: int, address: int, size: int, dtype: np.dtype) -> Array:
+    memory = cupy.cuda.UnownedMemory(address, size * dtype.itemsize, None, gpu)
+    return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 @functools.cache

@@ -36,13 +36,12 @@ class Workspace:
     def repeat(self, function: Callable[[], object], *given: Array | float | None) -> None:
         """`Device.repeat`, for a function that the need fixes, with the `given` arrays and numbers."""
         if self._memory is not None:
-            key = self._need, *map(_address, (self._memory, *given))
-            self._device.repeat(key, function)
+            array = self._device.xp.ndarray
+            addresses = [
+                each.data.ptr if isinstance(each, array) else each for each in (self._memory, *given)
+            ]
+            self._device.repeat((self._need, *addresses), function)
             return
         function()
         if self._device.is_gpu:
             self._need.size = max(self._used, 1)  # so that there is an address
-
-
-def _address(given: Array | float | None) -> float | None:
-    return given if given is None or isinstance(given, int | float) else given.data.ptr

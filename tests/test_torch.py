@@ -210,6 +210,19 @@ def test_calls_that_come_again_follow_their_arguments(where):
         del loss
 
 
+def test_equal_lengths_with_another_weight_reduction_or_padding(where):
+    """A GPU keeps what it has been sent of those."""
+    fsts, padded = SUPERVISION.e2e_fsts, np.pad(OUTPUT, ((0, 1), (0, 0), (0, 0)))
+    for weight, reduction, frames in 2 * [(0.5, "mean", 7), (2, "mean", 7), (2, "sum", 7), (2, "sum", 8)]:
+        supervision = Supervision.per_sequence(fsts, LENGTHS, PDFS, frames_per_sequence=frames, weight=weight)
+        expected = expected_objective(OPTS, GRAPH.fst, fsts, LENGTHS, OUTPUT.reshape(-1, PDFS), weight)
+        output = leaf(padded[:frames], where)
+        ChainLoss(GRAPH, OPTS)(output, supervision, reduction=reduction).backward()
+        scale = -1 / expected.weight if reduction == "mean" else -1
+        assert_allclose(gradient(output)[:7].ravel(), scale * expected.deriv.ravel(), atol=1e-5)
+        assert not gradient(output)[7:].any()
+
+
 @pytest.mark.gpu
 def test_minibatches_that_queue_up_keep_their_own_numerators(cuda):
     rng, criterion, output = np.random.default_rng(2), ChainLoss(GRAPH, OPTS), leaf(OUTPUT, cuda)

@@ -30,19 +30,15 @@ from cudamatrix.workspace import Workspace
 
 
 class Head(NamedTuple):
-    """Views of one small array: what the denominator needs of a supervision, and what it leaves behind."""
+    """Views of one small array: what the denominator needs of a supervision."""
 
-    sums: Array  # float64 [2, N]; see `denominator_pass`
     lengths: Array  # int32 [N]
     weights: Array  # float32 [N]: the supervision's
     row_weights: Array  # float32 [T * N]
 
     @classmethod
     def of(cls, array: Array, count: int) -> Head:
-        lengths, weights = array[4 * count : 5 * count].view(np.int32), array[5 * count : 6 * count]
-        return cls(
-            array[: 4 * count].view(np.float64).reshape(2, count), lengths, weights, array[6 * count :]
-        )
+        return cls(array[:count].view(np.int32), array[count : 2 * count], array[2 * count :])
 
 
 def make_head(
@@ -54,9 +50,8 @@ def make_head(
 ) -> np.ndarray:
     """The float32 array of a `Head`, on the host."""
     count = len(lengths)
-    head = empty((6 + frames) * count, np.float32)
-    head[4 * count : 5 * count], head[5 * count : 6 * count] = lengths.view(np.float32), weight
-    head[6 * count :] = row_weights
+    head = empty((2 + frames) * count, np.float32)
+    head[:count], head[count : 2 * count], head[2 * count :] = lengths.view(np.float32), weight, row_weights
     return head
 
 
@@ -70,14 +65,15 @@ class EagerObjective(NamedTuple):
     graph: DenominatorGraph
     shape: BatchShape
     head: Head
+    sums: Array  # float64 [2, N]; see `denominator_pass`
     output: CuMatrix
     deriv: CuMatrix | None
     xent_deriv: CuMatrix | None
 
     def run_denominator(self, allocate: Callable[..., Array]) -> None:
-        opts, output, (sums, lengths, weights, row_weights) = self.opts, self.output, self.head
+        opts, output, (lengths, weights, row_weights) = self.opts, self.output, self.head
         leak = float(opts.leaky_hmm_coefficient)
-        denominator = denominator_pass(self.graph, leak, output.device, self.shape, sums, allocate)
+        denominator = denominator_pass(self.graph, leak, output.device, self.shape, self.sums, allocate)
         denominator.forward(output, lengths)
         if self.deriv is not None:
             penalties = opts.l2_regularize, opts.out_of_range_regularize
@@ -99,10 +95,10 @@ class EagerObjective(NamedTuple):
 
         Returns each sequence's weight, which is 0 if it was dropped, and the numerators' occupancies.
         """
-        (sums, lengths, _, row_weights), scales = self.head, allocate(self.shape.num_sequences, np.float32)
+        (lengths, _, row_weights), scales = self.head, allocate(self.shape.num_sequences, np.float32)
         numerator = NumeratorComputation(self.output.device, self.shape, capacity, allocate)
         numerator.run(data, lengths, self.output)
-        add_up(numerator, sums, self.opts.l2_regularize, scales, totals)
+        add_up(numerator, self.sums, self.opts.l2_regularize, scales, totals)
         for matrix, factor in ((self.deriv, 1.0), (self.xent_deriv, xent_factor)):
             if matrix is not None:
                 numerator.add_occupancy(factor, scales, row_weights, matrix)
@@ -144,9 +140,10 @@ def compute_chain_objf_and_deriv(
     head = make_head(supervision.lengths, shape.num_frames, supervision.weight, by_row, device.pinned)
     with device.selected():
         matrices = [CuMatrix(device.empty(output.shape)) for _ in range(2)]
-        sent, totals = device.xp.asarray(head), device.empty(4, np.float64)
-        objective = EagerObjective(opts, graph, shape, Head.of(sent, shape.num_sequences), output, *matrices)
-        _repeat_denominator(objective, sent, *(matrix.array for matrix in matrices))
+        sent, count = device.xp.asarray(head), shape.num_sequences
+        sums, totals = device.empty((2, count), np.float64), device.empty(4, np.float64)
+        objective = EagerObjective(opts, graph, shape, Head.of(sent, count), sums, output, *matrices)
+        _repeat_denominator(objective, sent, sums, *(matrix.array for matrix in matrices))
         batch = NumeratorBatch.from_supervision(supervision, empty=device.pinned)
         graph.check(batch)
         objective.run_numerators(device.xp.asarray(batch.data), batch.capacity, totals, device.empty)
@@ -155,7 +152,7 @@ def compute_chain_objf_and_deriv(
 
 
 def _repeat_denominator(objective: EagerObjective, *arrays: Array) -> None:
-    """Its workspace is then free for the numerators. arrays: the head and the derivatives."""
+    """Its workspace is then free for the numerators. arrays: all of the objective's but the output."""
     output, device = objective.output, objective.output.device
     workspace = Workspace(device, objective.graph.need(device, objective.opts, objective.shape), device.empty)
     work = partial(objective.run_denominator, workspace.allocate)

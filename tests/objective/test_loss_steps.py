@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from chain import ChainTrainingOptions, DenominatorGraph
 from chain.objective.batch_shape import BatchShape
-from chain.objective.loss import Loss
+from chain.objective.loss import Loss, loss_head
 from chain.objective.numerator_batch import NumeratorBatch
 from support.objective import expected_objective, random_den_fst, random_output, random_supervision
 
@@ -31,20 +31,21 @@ class Steps:
         kept = [lengths[0], 0 if dropped else lengths[1]]
         expected = expected_objective(OPTS, GRAPH.fst, supervision.e2e_fsts, kept, output, weight)
 
-        head = device.array(loss.head(supervision, np.empty))
+        head = device.array(loss_head(supervision.lengths, FRAMES, weight, loss.mean, np.empty))
+        sums = device.empty(2 * SEQUENCES, np.float64)
         outputs = [device.array(matrix[self.rows].ravel()) for matrix in (output, xent)]
         derivs = [device.array(xent.ravel()) if want else None for want in self.wanted]
         batch = NumeratorBatch.from_supervision(supervision)
         results = value, _ = device.empty(1), device.empty(4, np.float64)
-        shared = head, outputs[0], *derivs
+        shared = sums, head, outputs[0], *derivs
         loss.start(device.empty, *shared)
         loss.finish(batch.capacity, device.empty, device.array(batch.data), outputs[1], *results, *shared)
-        loss.backward(device, device.array(np.float32([gradient])), head, *derivs)
+        loss.backward(device, device.array(np.float32([gradient])), sums, *derivs)
 
         scale, xent_deriv = -1 / expected.weight if loss.mean else -1, 0.25 * expected.xent_deriv
         total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()
         assert float(value[0]) == pytest.approx(scale * total, rel=1e-5)
-        assert (float(head[0]) == 1) == (not (dropped and loss.mean))  # so that no pass is wasted
+        assert (float(sums[0]) == 1) == (not (dropped and loss.mean))  # so that no pass is wasted
         for actual, deriv in zip(derivs, (expected.deriv, xent_deriv), strict=True):
             if actual is not None:
                 assert_allclose(

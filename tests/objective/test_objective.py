@@ -251,7 +251,8 @@ def run_eagerly(supervision, row_weights, output, deriv, xent_deriv, batch_major
     device, count, frames = output.device, supervision.num_sequences, supervision.frames_per_sequence
     head = device.array(make_head(supervision.lengths, frames, supervision.weight, row_weights, np.empty))
     shape, batch = BatchShape(count, frames, batch_major), NumeratorBatch.from_supervision(supervision)
-    objective = EagerObjective(OPTS, GRAPH, shape, Head.of(head, count), output, deriv, xent_deriv)
+    sums = device.empty((2, count), np.float64)
+    objective = EagerObjective(OPTS, GRAPH, shape, Head.of(head, count), sums, output, deriv, xent_deriv)
     objective.run_denominator(device.empty)
     objective.run_numerators(
         device.array(batch.data), batch.capacity, device.empty(4, np.float64), device.empty

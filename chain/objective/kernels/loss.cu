@@ -3,7 +3,7 @@
 
 // One block. `factor` is that with which the derivatives were written.
 extern "C" __global__ void loss_value(const double* totals, const double* xent_objfs, int count, double xent_regularize,
-                                      int mean, float* loss, const float* factor, float* correction) {
+                                      int mean, float* loss, const float* factor, double* correction) {
   double xent = 0;
   for (int n = threadIdx.x; xent_objfs && n < count; n += blockDim.x) xent += xent_objfs[n];
   xent = block_sum(xent);
@@ -14,8 +14,8 @@ extern "C" __global__ void loss_value(const double* totals, const double* xent_o
 }
 
 // As a rule the scale is 1, which only the device knows, and then nothing is touched.
-extern "C" __global__ void loss_rescale(float* first, float* second, long long size, const float* gradient, const float* correction) {
-  const float scale = *gradient * *correction;
+extern "C" __global__ void loss_rescale(float* first, float* second, long long size, const float* gradient, const double* correction) {
+  const float scale = *gradient * float(*correction);
   float* values = blockIdx.y ? second : first;
   if (scale == 1 || !values) return;
   const long long step = (long long)gridDim.x * blockDim.x;
