@@ -219,7 +219,13 @@ def _write_batch(
     floats = data[(HEADER_WORDS + 1) * count : start].view(np.float32)
     floats[:] = 1
     floats[0] = weight
-    most_states, most_arcs = np.diff(state_offsets).max(), np.diff(offsets[state_offsets]).max()
+    most_states = most_arcs = 0
+    for n in range(count):  # NumPy's functions would take Numba longer to compile than all the rest
+        first, last = state_offsets[n], state_offsets[n + 1]
+        most_states, most_arcs = (
+            max(most_states, last - first),
+            max(most_arcs, offsets[last] - offsets[first]),
+        )
     place, source = np.full(len(used_pdfs), -1, np.int32), np.empty(most_arcs + 1, np.uint32)
     bounds, slots = np.empty((most_states + 1, 2), np.int32), np.empty(most_states, np.uint32)
 
