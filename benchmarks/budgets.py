@@ -1,6 +1,5 @@
 """The step's gain over version 0.1.0, and what it must not cost: memory, accuracy or the rest of a run."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.case import Budget, NotMeasured, Setup
-from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, write_corpus
+from benchmarks.corpus import CHAIN_TRAIN, frames_per_second, importing_from, write_corpus
 from benchmarks.graphs import FRAMES
 from benchmarks.networks import NETWORKS
 from benchmarks.objective import torch_loss_over_call
@@ -32,7 +31,7 @@ def gain_over_baseline(name: str, num_sequences: int, setup: Setup) -> float:
     if setup.baseline is None:
         raise NotMeasured("needs --baseline")
     program = sys.executable, str(setup.baseline / "bin/nnet3-chain-train")
-    environment = os.environ | {"PYTHONPATH": str(setup.baseline)}
+    environment = importing_from(setup.baseline)
     before = workload(name, num_sequences, setup).run(program, OUR_INTERVALS, INTERVAL, environment)
     return before.step_ms / our_run(name, num_sequences, setup, "auto").step_ms
 

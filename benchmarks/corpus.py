@@ -1,5 +1,6 @@
 """Synthetic feature folders, in which each phone is a noisy point, and `chain-train` runs on them."""
 
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -17,6 +18,12 @@ BIN = Path(__file__).parent.parent / "bin"
 CHAIN_TRAIN = (sys.executable, str(BIN / "chain-train"))
 
 _PHONES_A_WORD, _DIM = 4, 40
+
+
+def importing_from(*folders: Path) -> dict[str, str]:
+    """This process's environment, with these folders first on Python's path."""
+    places = [*map(str, folders), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, places))}
 
 
 def write_corpus(folder: Path, hours: float, *, num_phones: int, num_words: int) -> list[str]:

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.corpus import importing_from
 from chain.egs.example import read_chain_examples
 from chain.egs.merging import merge_packed
 from chain.egs.minibatch import to_minibatch
@@ -44,8 +45,7 @@ def run(commands: list[str], source: Path, programs: Path) -> Seconds:
     line = " | ".join(f"{command} ark:- ark:-" for command in commands)
     one_core = ["taskset", "-c", str(max(os.sched_getaffinity(0)))] if len(commands) == 1 else []
     path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]])
-    modules = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env, (output, sink) = os.environ | {"PATH": path, "PYTHONPATH": modules}, os.pipe()
+    env, (output, sink) = importing_from(ROOT) | {"PATH": path}, os.pipe()
     enlarge_pipe(sink)
     start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     with source.open("rb") as file, tempfile.TemporaryFile("w+") as log, open(output, "rb", 0) as pipe:

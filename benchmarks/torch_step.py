@@ -7,13 +7,14 @@ take epochs in turn, so that a busy host slows both alike. The exit status is 1 
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+
+from benchmarks.corpus import importing_from
 
 EPOCHS, BUDGET = 9, 1.05
 _WORKER = """
@@ -54,7 +55,7 @@ def main() -> int:
         for root in Path(__file__).parents[1], args.other_checkout:
             exp = stack.enter_context(tempfile.TemporaryDirectory())
             words = [sys.executable, "-P", "-c", _WORKER, args.data_dir, args.lang_dir, exp, args.use_gpu]
-            env = os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{root / 'egs/an4/local'}"}
+            env = importing_from(root, root / "egs/an4/local")
             worker = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
             )
