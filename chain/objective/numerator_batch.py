@@ -222,10 +222,8 @@ def _write_batch(
     most_states = most_arcs = 0
     for n in range(count):  # NumPy's functions would take Numba longer to compile than all the rest
         first, last = state_offsets[n], state_offsets[n + 1]
-        most_states, most_arcs = (
-            max(most_states, last - first),
-            max(most_arcs, offsets[last] - offsets[first]),
-        )
+        most_states = max(most_states, last - first)
+        most_arcs = max(most_arcs, offsets[last] - offsets[first])
     place, source = np.full(len(used_pdfs), -1, np.int32), np.empty(most_arcs + 1, np.uint32)
     bounds, slots = np.empty((most_states + 1, 2), np.int32), np.empty(most_states, np.uint32)
 
