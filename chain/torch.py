@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -29,7 +29,7 @@ from chain.objective.numerator_batch import NumeratorBatch
 from chain.objective.options import ChainTrainingOptions
 from chain.supervision.compiler import SupervisionCompiler
 from chain.supervision.supervision import Supervision
-from cudamatrix.device import CPU, Array
+from cudamatrix.device import Array
 from cudamatrix.errors import DeviceError, ShapeError
 from cudamatrix.workspace import Workspace
 
@@ -197,7 +197,6 @@ class ChainLoss(torch.nn.Module):
         scores, xent = _dense(output, shape), None if xent_output is None else _dense(xent_output, shape)
         wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (scores, xent)]
         loss = Loss(self.opts, self.graph, shape, reduction == "mean")
-        self.totals = None  # so that the next may have its address, and the call can be replayed
         value, self.totals = _Function.apply(scores, xent, loss, supervision, wanted)
         return value
 
@@ -229,7 +228,7 @@ class _Function(torch.autograd.Function):
         if ctx.pending is None:
             _evaluate(ctx, ctx.saved_tensors[0], None)
         (runner, sums, derivs), ctx.pending = ctx.pending, None
-        runner.backward(gradient, sums, *derivs)
+        runner.backward(ctx.loss, gradient, sums, *derivs)
         return *derivs, None, None, None
 
 
@@ -237,18 +236,20 @@ def _evaluate(
     ctx: Any, output: torch.Tensor, xent_output: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     loss, supervision = ctx.loss, ctx.supervision
-    runner = _Cpu(loss) if output.is_cpu else _Cuda(loss, output.device)
+    runner = _runner(output.device)
     derivs = [torch.empty_like(output) if want else None for want in ctx.wanted]
     sums = output.new_empty(2 * loss.shape.num_sequences, dtype=torch.float64)
-    shared = sums, runner.head(supervision.lengths, float(supervision.weight)), output, *derivs
-    runner.run((Loss.start,), *shared)
+    head = _head(runner, supervision.lengths.tobytes(), float(supervision.weight), loss.shape, loss.mean)
+    shared = sums, head, output, *derivs
+    runner.run((Loss.start, loss), *shared)
     if isinstance(supervision, _PackedSupervision):
         batch = supervision.packed.copy(supervision.weight, runner.outgoing)
     else:
         batch = NumeratorBatch.from_supervision(supervision, empty=runner.outgoing)
     loss.graph.check(batch)
     value, totals = output.new_empty(()), output.new_empty(4, dtype=torch.float64)
-    runner.run((Loss.finish, batch.capacity), runner.send(batch.data), xent_output, value, totals, *shared)
+    numerators = runner.send(batch.data)
+    runner.run((Loss.finish, loss, batch.capacity), numerators, xent_output, value, totals, *shared)
     ctx.pending = runner, sums, derivs
     return value, totals
 
@@ -260,11 +261,25 @@ def _dense(tensor: torch.Tensor, shape: BatchShape) -> torch.Tensor:
     return tensor.contiguous() if shape.batch_major else tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
-class _Cpu:
-    """Runs a loss's steps on dense tensors. A step is a method and its first arguments."""
+@lru_cache(16)
+def _head(runner: _Cpu, lengths: bytes, weight: float, shape: BatchShape, mean: bool) -> torch.Tensor:
+    """Minibatches of chunks have few kinds, so those stay on the device."""
+    head = loss_head(np.frombuffer(lengths, np.int32), shape.num_frames, weight, mean, runner.outgoing)
+    return runner.send(head)
 
-    def __init__(self, loss: Loss) -> None:
-        self._loss = loss
+
+def _runner(device: torch.device) -> _Cpu:
+    if device.type == "cpu":
+        return _CPU
+    if device.type != "cuda":
+        raise DeviceError(
+            f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
+        )
+    return _cuda(device, torch._C._cuda_getCurrentRawStream(device.index))  # a `Stream` is slow to make
+
+
+class _Cpu:
+    """Runs a loss's steps on dense tensors. A step is a method, the loss, and any further first arguments."""
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """A host array to fill and `send`."""
@@ -273,36 +288,30 @@ class _Cpu:
     def send(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def head(self, lengths: np.ndarray, weight: float) -> torch.Tensor:
-        loss = self._loss
-        return self.send(loss_head(lengths, loss.shape.num_frames, weight, loss.mean, self.outgoing))
-
     def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
-        step[0](self._loss, *step[1:], np.empty, *map(self._array, tensors))
+        step[0](*step[1:], np.empty, *map(self._array, tensors))
 
-    def backward(self, *tensors: torch.Tensor | None) -> None:
-        self._loss.backward(CPU, *map(self._array, tensors))
+    def backward(self, loss: Loss, *tensors: torch.Tensor | None) -> None:
+        loss.backward(*map(self._array, tensors))
 
     def _array(self, tensor: torch.Tensor | None) -> Array:
         return None if tensor is None else tensor.detach().as_strided([tensor.numel()], [1]).numpy()
 
 
 class _Cuda(_Cpu):
-    """The same on torch's current stream and in its memory."""
+    """The same on one of torch's streams, and in its memory.
 
-    def __init__(self, loss: Loss, device: torch.device) -> None:
-        if device.type != "cuda":
-            raise DeviceError(
-                f"ChainLoss runs on the CPU or on CUDA, not on {device.type}; move the output there"
-            )
+    The host's time bounds a call. So a step that is replayed looks at nothing of a tensor but its address.
+    """
+
+    def __init__(self, device: torch.device, stream: int) -> None:
         try:
             from cudamatrix.gpu import open_gpu
         except ImportError:
             raise DeviceError(
                 "ChainLoss needs CuPy on a GPU; install this package's extra cuda12 or cuda13"
             ) from None
-        self._loss, self._device, self._gpu = loss, device, open_gpu(device.index)
-        self._stream = torch._C._cuda_getCurrentRawStream(device.index)  # a `Stream` is slow to make
+        self._device, self._stream, self._gpu = device, stream, open_gpu(device.index)
 
     def outgoing(self, size: int, dtype: type) -> np.ndarray:
         """Its base is a pinned tensor, which torch keeps for the copy."""
@@ -311,33 +320,29 @@ class _Cuda(_Cpu):
     def send(self, array: Any) -> torch.Tensor:
         return array.base.to(self._device, non_blocking=True)
 
-    def head(self, lengths: np.ndarray, weight: float) -> torch.Tensor:
-        """Minibatches of chunks have few kinds, so those stay on the device."""
-        loss = self._loss
-        kept = _kept_head(self._device, self._stream, lengths.tobytes(), weight, loss.shape, loss.mean)
-        if not kept:
-            kept.append(super().head(lengths, weight))
-        return kept[0]
-
     def run(self, step: tuple[Any, ...], *tensors: torch.Tensor | None) -> None:
-        scratch = []  # torch gives this memory only to later work on the same stream
+        method, loss, *first = step
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        work = method, *first, loss.opts, loss.shape, loss.mean, *map(bool, addresses)
+        need = loss.graph.need(self._gpu, *work)
+        memory = None if need.size is None else torch.empty(need.size, dtype=torch.uint8, device=self._device)
 
-        def allocate(shape: Any, dtype: type) -> Array:
-            scratch.append(tensor := torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self._device))
-            return self._array(tensor)
+        def queue() -> None:
+            scratch = []  # torch gives this memory only to later work on the same stream
 
-        def work() -> None:
-            step[0](loss, *step[1:], workspace.allocate, *map(self._array, tensors))
+            def allocate(shape: Any, dtype: type) -> Array:
+                scratch.append(tensor := torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self._device))
+                return self._array(tensor).reshape(shape)
 
-        loss, gpu = self._loss, self._gpu
-        addresses = tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
-        need = loss.graph.need(gpu, loss.opts, loss.shape, loss.mean, step, *map(bool, addresses))
-        with gpu.selected(), gpu.on_stream(self._stream):
-            (workspace := Workspace(gpu, need, allocate)).repeat(work, *addresses)
+            workspace = Workspace(need, self._array(memory), allocate)
+            workspace.run(partial(method, loss, *first, workspace.allocate, *map(self._array, tensors)))
 
-    def backward(self, *tensors: torch.Tensor | None) -> None:
-        with self._gpu.selected(), self._gpu.on_stream(self._stream):
-            self._loss.backward(self._gpu, *[None if t is None else np.uint64(t.data_ptr()) for t in tensors])
+        key = object() if memory is None else (need, memory.data_ptr(), *addresses)
+        self._gpu.repeat_on(self._stream, key, queue)
+
+    def backward(self, loss: Loss, *tensors: torch.Tensor | None) -> None:
+        key = loss.shape, loss.graph.num_pdfs, *[None if t is None else t.data_ptr() for t in tensors]
+        self._gpu.repeat_on(self._stream, key, lambda: loss.backward(*map(self._array, tensors)))
 
     def _array(self, tensor: torch.Tensor | None) -> Array:
         if tensor is None:
@@ -345,6 +350,4 @@ class _Cuda(_Cpu):
         return self._gpu.borrow(tensor.data_ptr(), tensor.numel(), _NUMPY_TYPES[tensor.dtype])
 
 
-@lru_cache(16)
-def _kept_head(*_: object) -> list[torch.Tensor]:
-    return []
+_CPU, _cuda = _Cpu(), cache(_Cuda)

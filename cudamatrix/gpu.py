@@ -10,6 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -117,14 +118,10 @@ class Gpu(Device):
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext() if runtime.getDevice() == self.index else cupy.cuda.Device(self.index)
 
-    def on_stream(self, pointer: int) -> AbstractContextManager[Any]:
-        """A context whose work goes to another library's stream. Any thread may use it, in `selected`."""
-        runtime.setDevice(self.index)  # a new thread has no context yet
-        return _foreign_stream(self.index, pointer)
-
     def borrow(self, address: int, size: int, dtype: np.dtype) -> Array:
         """A vector over another library's memory, which the caller keeps alive."""
-        return _foreign_vector(self.index, address, size, dtype)
+        memory = cupy.cuda.UnownedMemory(address, size * dtype.itemsize, None, self.index)
+        return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     @contextmanager
     def side_stream(self, name: Hashable, after: Event | None = None) -> Iterator[None]:
@@ -158,17 +155,33 @@ class Gpu(Device):
 
     def repeat(self, key: Hashable, function: Callable[[], object]) -> None:
         if not cupy.cuda.get_current_stream().is_capturing():
-            calls = _recent_calls(self, key)
-            if len(calls) < 2:
-                calls.append(self.capture(function) if calls else None)
-            function = calls[-1] or function
+            work = _recent_work(self, key)
+            if work.has_run and not work.replay:
+                work.replay = self.capture(function)
+            work.has_run, function = True, work.replay or function
         function()
+
+    def repeat_on(self, pointer: int, key: Hashable, function: Callable[[], object]) -> None:
+        """`repeat` on another library's stream, from any thread."""
+        stream, replay = _foreign_stream(self.index, pointer), _recent_work(self, key).replay
+        if replay and runtime.getDevice() == self.index and not stream.is_capturing():
+            replay(stream)  # entering the device and the stream would take longer than this launch
+            return
+        with self.selected():
+            runtime.setDevice(self.index)  # a new thread has no context yet
+            with stream:
+                self.repeat(key, function)
+
+
+@dataclass
+class _Work:
+    has_run: bool = False
+    replay: Callable[..., object] | None = None
 
 
 @functools.lru_cache(512)
-def _recent_calls(gpu: Gpu, key: Hashable) -> list[Callable[[], object] | None]:
-    """None for the first, and then its capture."""
-    return []
+def _recent_work(gpu: Gpu, key: Hashable) -> _Work:
+    return _Work()
 
 
 @functools.cache
@@ -176,12 +189,6 @@ def _foreign_stream(gpu: int, pointer: int) -> Any:
     if pointer == 0:
         return cupy.cuda.Stream.null
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
-
-
-@functools.lru_cache(64)
-def _foreign_vector(gpu: int, address: int, size: int, dtype: np.dtype) -> Array:
-    memory = cupy.cuda.UnownedMemory(address, size * dtype.itemsize, None, gpu)
-    return cupy.ndarray(size, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 @functools.cache

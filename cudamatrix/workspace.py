@@ -1,5 +1,7 @@
 """Scratch memory for short work that may come again, so that a GPU can replay it with little host time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,11 +21,17 @@ class Need:
 
 
 class Workspace:
-    """For one piece of work. Once its need is known, all its arrays are parts of one from `allocate`."""
+    """For one piece of work. Its arrays are parts of `memory`, which has the need's size.
 
-    def __init__(self, device: Device, need: Need, allocate: Callable[..., Array]) -> None:
-        self._device, self._need, self._allocate, self._used = device, need, allocate, 0
-        self._memory = None if need.size is None else allocate(need.size, np.uint8)
+    Until that is known there is none, and they come from `allocate`.
+    """
+
+    def __init__(self, need: Need, memory: Array | None, allocate: Callable[..., Array]) -> None:
+        self._need, self._memory, self._allocate, self._used = need, memory, allocate, 0
+
+    @classmethod
+    def on(cls, device: Device, need: Need) -> Workspace:
+        return cls(need, None if need.size is None else device.empty(need.size, np.uint8), device.empty)
 
     def allocate(self, shape: Shape, dtype: type) -> Array:
         count = math.prod(shape) if isinstance(shape, tuple) else shape
@@ -33,15 +41,18 @@ class Workspace:
             return self._allocate(shape, dtype)
         return self._memory[start : start + size].view(dtype).reshape(shape)
 
-    def repeat(self, function: Callable[[], object], *given: Array | float | None) -> None:
-        """`Device.repeat`, for a function that the need fixes, with the `given` arrays and numbers."""
-        if self._memory is not None:
-            array = self._device.xp.ndarray
-            addresses = [
-                each.data.ptr if isinstance(each, array) else each for each in (self._memory, *given)
-            ]
-            self._device.repeat((self._need, *addresses), function)
-            return
+    def run(self, function: Callable[[], object]) -> None:
+        """Do the work now, and learn its need."""
         function()
-        if self._device.is_gpu:
-            self._need.size = max(self._used, 1)  # so that there is an address
+        self._need.size = self._used
+
+    def repeat(self, device: Device, function: Callable[[], object], *given: Array | float | None) -> None:
+        """`Device.repeat`, for a function that the need fixes, with the `given` arrays and numbers."""
+        if not device.is_gpu:
+            function()
+        elif self._memory is None:
+            self.run(function)
+        else:
+            array = device.xp.ndarray
+            addresses = [x.data.ptr if isinstance(x, array) else x for x in (self._memory, *given)]
+            device.repeat((self._need, *addresses), function)

@@ -65,7 +65,7 @@ class DenominatorComputation:
             self._lengths = device.array(_checked_lengths(lengths, num_sequences, frames))
         self._work = work = float(opts.leaky_hmm_coefficient), num_sequences, frames
         self._graph, self._has_run, need = graph, False, graph.need(device, *work)
-        self._workspace = Workspace(device, need, device.empty)
+        self._workspace = Workspace.on(device, need)
         if need.size is None:
             _ = self._pass  # which may upload the graph, and so cannot be made during a capture
 
@@ -99,7 +99,8 @@ class DenominatorComputation:
             self._repeat(work, deriv.array, deriv.stride, ones, target.factor)
 
     def _repeat(self, work: Callable[[], None], *given: Array | float) -> None:
-        self._workspace.repeat(work, self._output.array, self._output.stride, self._lengths, *given)
+        output = self._output
+        self._workspace.repeat(self._device, work, output.array, output.stride, self._lengths, *given)
 
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:

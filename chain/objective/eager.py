@@ -154,6 +154,6 @@ def compute_chain_objf_and_deriv(
 def _repeat_denominator(objective: EagerObjective, *arrays: Array) -> None:
     """Its workspace is then free for the numerators. arrays: all of the objective's but the output."""
     output, device = objective.output, objective.output.device
-    workspace = Workspace(device, objective.graph.need(device, objective.opts, objective.shape), device.empty)
+    workspace = Workspace.on(device, objective.graph.need(device, objective.opts, objective.shape))
     work = partial(objective.run_denominator, workspace.allocate)
-    workspace.repeat(work, output.array, output.stride, *arrays)
+    workspace.repeat(device, work, output.array, output.stride, *arrays)

@@ -19,7 +19,7 @@ from chain.objective.eager import EagerObjective, Head, make_head
 from chain.objective.numerator import KERNELS
 from chain.objective.numerator_batch import Capacity
 from chain.objective.options import ChainTrainingOptions
-from cudamatrix.device import Array, Device
+from cudamatrix.device import Array, device_of
 from cudamatrix.kernel import load_kernel
 from cudamatrix.matrix import CuMatrix
 
@@ -79,11 +79,9 @@ class Loss(NamedTuple):
             value[0] = -(totals[0] + totals[1] + xent_regularize * xent) / weight
             sums[0] = np.float32(-1 / weight) / factor[0]
 
-    def backward(self, device: Device, gradient: Array, sums: Array, *derivs: Array | None) -> None:
-        """Finish the two derivatives in place. gradient: float32 [1], by the loss.
-
-        On a GPU, each array may be given as its address.
-        """
+    def backward(self, gradient: Array, sums: Array, *derivs: Array | None) -> None:
+        """Finish the two derivatives in place. gradient: float32 [1], by the loss."""
+        device = device_of(sums)
         if device.is_gpu:
             size = np.int64(self.shape.num_sequences * self.shape.num_frames * self.graph.num_pdfs)
             grid = 4 * device.num_multiprocessors, 2

@@ -95,27 +95,38 @@ def test_repeated_work_is_done_each_time_and_captured_once(device):
     assert_array_equal(device.to_host(x), 6 * np.eye(40))
 
 
+def test_any_thread_may_repeat_work_on_another_librarys_stream(gpu):
+    x, eye = (gpu.array(np.eye(40, dtype=np.float32)) for _ in range(2))
+    key, calls = object(), []
+    for _ in range(4):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(gpu.repeat_on, 0, key, lambda: calls.append(gemm(x, eye, eye, beta=1))).result()
+    assert len(calls) == 2
+    assert_array_equal(gpu.to_host(x), 5 * np.eye(40))
+
+
 def test_a_workspace_is_one_allocation_once_its_need_is_known(gpu):
     need, memory, asked = Need(), gpu.empty(768, np.uint8), []
 
     def allocate(shape, dtype):
         asked.append(shape)
-        return memory if dtype is np.uint8 else gpu.empty(shape, dtype)
+        return gpu.empty(shape, dtype)
 
     def run():
-        workspace = Workspace(gpu, need, allocate)
+        workspace = Workspace(need, memory if need.size else None, allocate)
 
         def work():
             asked.append("work")
             workspace.allocate(3, np.int32)
             gpu.fill_zero(workspace.allocate((5, 8), np.float64))
 
-        workspace.repeat(work)
+        workspace.repeat(gpu, work)
 
     for _ in range(4):
         memory.fill(1)
         run()
-    assert asked == ["work", 3, (5, 8), 768, "work", 768, "work", 768]
+    assert asked == ["work", 3, (5, 8), "work", "work"]
+    assert need.size == 768
     assert_array_equal(gpu.to_host(memory), np.repeat([1, 0, 1], [256, 320, 192]))
 
 

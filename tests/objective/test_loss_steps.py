@@ -40,7 +40,7 @@ class Steps:
         shared = sums, head, outputs[0], *derivs
         loss.start(device.empty, *shared)
         loss.finish(batch.capacity, device.empty, device.array(batch.data), outputs[1], *results, *shared)
-        loss.backward(device, device.array(np.float32([gradient])), sums, *derivs)
+        loss.backward(device.array(np.float32([gradient])), sums, *derivs)
 
         scale, xent_deriv = -1 / expected.weight if loss.mean else -1, 0.25 * expected.xent_deriv
         total = expected.objf + expected.l2_term + (xent_deriv * xent).sum()

@@ -117,9 +117,9 @@ class Graph:
     def __init__(self):
         self.steps = {}  # by stream, the capturing one first
 
-    def launch(self):
+    def launch(self, stream=None):
         """Runs each side stream's steps only once something waits for them."""
-        get_current_stream().refuse_in_capture("a graph launch")
+        (stream or get_current_stream()).refuse_in_capture("a graph launch")
         pending = {stream: deque(steps) for stream, steps in self.steps.items()}
 
         def advance(stream, count):
@@ -133,11 +133,12 @@ class Graph:
             advance(stream, len(steps))
 
 
-class _Thread(threading.local):
-    default = Stream()
+Stream.null = Stream()
 
+
+class _Thread(threading.local):
     def __init__(self):
-        self.streams = [self.default]
+        self.streams = [Stream.null]
 
 
 _thread = _Thread()
