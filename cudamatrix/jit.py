@@ -23,6 +23,8 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from cudamatrix.cache import cache_folder
 
@@ -40,6 +42,12 @@ def jit(**options: Any) -> Any:
         return compiled
 
     return decorate
+
+
+def load_numba() -> None:
+    """What a process's first call of compiled code must otherwise wait for."""
+    with global_compiler_lock:
+        cpu_target.target_context.refresh()
 
 
 class _Cache(caching.NullCache):

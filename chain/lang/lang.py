@@ -94,8 +94,8 @@ class Lang:
 
     @cached_property
     @many_objects()
-    def pronunciations(self) -> dict[int, list[Pronunciation]]:
-        """By word id."""
+    def word_phones(self) -> dict[int, list[tuple[int, ...]]]:
+        """`pronunciations` without their costs, which take longer to find."""
         path = _file(self.directory, "phones/align_lexicon.int")
         ids = {str(phone): phone for phone in self.real_phones}
         variants: dict[int, list[tuple[int, ...]]] = {}
@@ -109,7 +109,13 @@ class Lang:
                 variants.setdefault(word, []).append(phones)
         if self.oov is not None and self.oov not in variants:
             raise FormatError(f"{path}: lacks the word of oov.txt; make the folder with chain-prepare-lang")
-        return {word: self._with_costs(word, sorted(phones)) for word, phones in variants.items()}
+        return variants
+
+    @cached_property
+    @many_objects()
+    def pronunciations(self) -> dict[int, list[Pronunciation]]:
+        """By word id."""
+        return {word: self._with_costs(word, sorted(phones)) for word, phones in self.word_phones.items()}
 
     @cached_property
     def silence_probability(self) -> float:

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from chain.batches.stores import FeatureStore
@@ -58,6 +58,7 @@ from chain.pipeline.run import Run
 from chain.trainer.progress import showing_progress
 from chain.trainer.ranks import launched_ranks
 from cudamatrix.device import select_device
+from cudamatrix.jit import load_numba
 from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
@@ -162,9 +163,15 @@ class _Given:
 def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
     opts, given = run.opts, _Given.open(run.opts, data, lang)
     raw, began = RawFeatures(run.directory), time.perf_counter()
+    lang_digest = cache(partial(settings.lang_digest, lang))
+
+    def meanwhile() -> None:
+        lang_digest()
+        load_numba()
+
     with skipped_list(run) as report:
-        checked = _check(run, data, lang, given, raw, report)
-    recipe, interface, xconfig = _begin(run, checked, lang, given, time.perf_counter() - began)
+        checked = _check(run, data, lang, given, raw, report, meanwhile)
+    recipe, interface, xconfig = _begin(run, checked, lang, lang_digest(), given, time.perf_counter() - began)
     if run.is_finished:
         return
     run.work.mkdir(exist_ok=True)
@@ -196,11 +203,20 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
 def _workers(hours: float) -> Workers:
     """A process takes seconds to start, so each must have some work."""
     count = min(num_threads(), MAX_WORKERS, int(hours / _HOURS_A_WORKER))
-    return Workers(count if count > 1 else 0, alignment.__name__)
+    workers = Workers(count if count > 1 else 0, alignment.__name__)
+    for _ in range(workers.count):
+        workers.start(load_numba)
+    return workers
 
 
 def _check(
-    run: Run, data: DataDir, lang: Lang, given: _Given, raw: RawFeatures, report: Path | None
+    run: Run,
+    data: DataDir,
+    lang: Lang,
+    given: _Given,
+    raw: RawFeatures,
+    report: Path | None,
+    meanwhile: Callable[[], object],
 ) -> CheckedData:
     """The one pass over the audio. A resumed run keeps its kind of features, even if that was a default."""
     opts, perturb = run.opts, perturbation(run.opts)
@@ -231,6 +247,7 @@ def _check(
         seed=opts.srand,
         report=report,
         counting=run.progress.counting,
+        meanwhile=meanwhile,
     )
     if perturb and not checked.can_perturb:
         logger.info("The audio is not perturbed, since features or i-vectors are given")
@@ -238,7 +255,7 @@ def _check(
 
 
 def _begin(
-    run: Run, checked: CheckedData, lang: Lang, given: _Given, seconds: float
+    run: Run, checked: CheckedData, lang: Lang, lang_digest: str, given: _Given, seconds: float
 ) -> tuple[Recipe, Interface, str]:
     """Try the network now, so that a mistake in it costs no time. Then record or compare the settings."""
     opts, front_end = run.opts, checked.front_end
@@ -257,7 +274,7 @@ def _begin(
         xconfig = stored_xconfig(run) or network_xconfig(interface, recipe, opts)
         nnet, inputs["the network"] = new_network(xconfig, interface, opts), settings.digest(xconfig)
     with_learning_rate_factors(nnet, opts.learning_rate_factors)
-    inputs["the lang folder"] = settings.lang_digest(lang)
+    inputs["the lang folder"] = lang_digest
     if record and migration.misread_lang(record, lang):
         record.settings.pop("the lang folder", None)
     if extractor := opts.front_end.ivector_extractor:

@@ -143,7 +143,9 @@ class _TrainingSet:
         phones = np.concatenate([np.append(found.phones, 0) for found in aligned.values()])
         windows = np.column_stack([np.roll(phones, 1), phones, np.roll(phones, -1)])[phones > 0]
         windows = windows if tree.context_width > 1 else windows[:, 1:2]
-        pdfs = np.column_stack([tree.pdfs(windows, state) for state in range(NUM_STATES)])
+        codes = np.ravel_multi_index(tuple(windows.T), [phones.max() + 1] * tree.context_width)
+        _, firsts, kinds = np.unique(codes, return_index=True, return_inverse=True)
+        pdfs = np.column_stack([tree.pdfs(windows[firsts], state) for state in range(NUM_STATES)])[kinds]
         is_aligned = np.repeat([number in aligned for number in range(len(self.spans))], np.diff(self.starts))
         durations = np.concatenate([found.durations for found in aligned.values()])
         self.pdfs[is_aligned] = pdfs.ravel().repeat(durations.ravel())
