@@ -13,6 +13,7 @@ from chain.egs.example import ChainExample, read_chain_examples
 from chain.egs.minibatch import to_minibatch
 from chain.errors import DataError
 from chain.io.background import ordered_map, prefetch
+from chain.io.collector import many_objects
 from chain.nnet.model import read_nnet
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
@@ -40,7 +41,7 @@ def load(nnet_in: str, den_fst: str, use_gpu: str) -> tuple[Nnet, DenominatorGra
         nnet = read_chain_nnet(nnet_in)
         return nnet, DenominatorGraph.read(den_fst, nnet.dim("output"))
 
-    with ThreadPoolExecutor(1) as pool:
+    with many_objects(), ThreadPoolExecutor(1) as pool:
         files = pool.submit(read)
         device = select_device(use_gpu)
         return *files.result(), device

@@ -14,13 +14,14 @@ from chain.decode.recover import Sources, with_word_cost
 from chain.errors import DataError, FormatError
 from chain.g2p.model import G2p
 from chain.graph.hclg import decoding_lexicon, write_lookahead_graph, write_static_graph
+from chain.io.collector import many_objects
 from chain.io.folders import output_folder
 from chain.io.fst import Fst, write_fst
 from chain.io.stream import shown, write_object
 from chain.io.text import SymbolTable, read_lines
 from chain.lang.dictionary import Dictionary
 from chain.lang.lang import Lang
-from chain.lang.lexicon import MAX_PHONES_PER_WORD, VARIANT, Entry, many_objects
+from chain.lang.lexicon import MAX_PHONES_PER_WORD, VARIANT, Entry
 from chain.lang.prepare_lang import write_lang
 from chain.lm import mix, new_words
 from chain.lm.const_arpa import read_const_arpa, write_const_arpa

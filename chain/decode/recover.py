@@ -13,13 +13,14 @@ from chain.experiment.folder import Experiment
 from chain.fst import fst_ops
 from chain.graph.hclg import renumbered
 from chain.graph.recover_lexicon import recover_lexicon
+from chain.io.collector import many_objects
 from chain.io.conf import read_conf
 from chain.io.fst import Fst, read_fst, write_fst
 from chain.io.fst_lookahead import read_symbols
 from chain.io.text import SymbolTable, read_lines, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, make_dictionary
 from chain.lang.lang import BOUNDARIES, Lang, read_word_boundary
-from chain.lang.lexicon import Entry, many_objects, write_lexicon
+from chain.lang.lexicon import Entry, write_lexicon
 from chain.lang.prepare_lang import ORIGIN, lang_folder, phone_names, reported, write_lang
 from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
 from chain.search.weights import Weights

@@ -19,13 +19,13 @@ from chain.graph.hmm_fst import add_self_loops, erase_disambig, with_hmms
 from chain.graph.lookahead import make_hcl, ngram_tables, renumbered_words
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
+from chain.io.collector import many_objects
 from chain.io.files import open_input
 from chain.io.folders import output_folder
 from chain.io.fst import MAGIC, Fst, write_fst
 from chain.io.fst_lookahead import read_symbols, write_grammar, write_lookahead
 from chain.io.text import SymbolTable, write_lines
 from chain.lang.lang import Lang
-from chain.lang.lexicon import many_objects
 from chain.lang.lexicon_fst import Silence, make_disambiguated_fst
 from chain.lang.probabilities import PRONUNCIATIONS, with_probabilities
 from chain.lm.grammar import grammar_model, read_grammar

@@ -30,8 +30,9 @@ R = TypeVar("R")
 
 _BATCH_SIZE = 16
 _PROGRAM = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[3:]; "
-    "from chain.io.workers import serve; __import__(sys.argv[2]); serve(int(sys.argv[1]))"
+    "import gc, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[3:]; "
+    "gc.disable(); from chain.io.workers import serve; __import__(sys.argv[2]); gc.freeze(); gc.enable(); "
+    "serve(int(sys.argv[1]))"
 )
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

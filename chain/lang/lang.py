@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from chain.errors import DataError, FormatError
+from chain.io.collector import many_objects
 from chain.io.fst import Fst, read_fst
 from chain.io.text import SymbolTable, read_lines
-from chain.lang.lexicon import Entry, many_objects
+from chain.lang.lexicon import Entry
 from chain.lang.topology import MAX_PHONE
 
 BOUNDARIES = {"": "nonword", "_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}  # by suffix

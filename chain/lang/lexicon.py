@@ -8,13 +8,11 @@ which covers Kaldi's three lexicons, CMUdict, HTK and the Montreal Forced Aligne
 pronunciation of `WORD`. A comment starts with `;;;`, or with a lone `#` that more than phones follow.
 """
 
-import gc
 import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -63,18 +61,6 @@ class Entry(NamedTuple):
     phones: tuple[str, ...]
     probability: float = 1.0
     pauses: Pauses | tuple[()] = ()
-
-
-@contextmanager
-def many_objects() -> Iterator[None]:
-    """Pause the cycle collector, whose passes over a large lexicon take as long as the work on it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_lexicon(path: Path) -> list[Entry]:

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chain.errors import DataError, OptionError
+from chain.io.collector import many_objects
 from chain.io.folders import output_folder
 from chain.io.fst import write_fst
 from chain.io.stream import write_object
 from chain.io.text import SymbolTable, split_fields, write_lines
 from chain.lang.dictionary import POSITION, Dictionary, read_dictionary
 from chain.lang.lang import BOUNDARIES, Lang
-from chain.lang.lexicon import Entry, many_objects
+from chain.lang.lexicon import Entry
 from chain.lang.lexicon_fst import Silence, make_disambiguated_fst, make_lexicon_fst
 from chain.lang.topology import MAX_PHONE, chain_topology
 from chain.options import option

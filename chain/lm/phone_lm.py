@@ -22,9 +22,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from chain.errors import DataError, OptionError
+from chain.io.collector import many_objects
 from chain.io.fst import Fst
 from chain.lang.lang import Lang
-from chain.lang.lexicon import many_objects
 from chain.lang.topology import MAX_PHONE
 from chain.options import option
 

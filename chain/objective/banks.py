@@ -36,7 +36,7 @@ def order_in_runs(graph: FactoredGraph, threads: int) -> tuple[np.ndarray, np.nd
 def even_groups(loads: np.ndarray, size: int) -> np.ndarray:
     """An order of the items of `loads` [item, bank] in which each `size` together load all banks alike."""
     order, loads = np.arange(len(loads)), loads.astype(np.int32)
-    _exchange(loads, np.add.reduceat(loads, order[::size], dtype=np.int32), size, order)
+    _exchange(loads, np.add.reduceat(loads, order[::size], dtype=np.int32), order // size, order)
     return order
 
 
@@ -111,15 +111,17 @@ def _match(
 
 
 @jit()
-def _exchange(loads: np.ndarray, sums: np.ndarray, size: int, order: np.ndarray) -> None:
-    """Swap items of two groups wherever that lowers the squares of the groups' `sums`."""
+def _exchange(loads: np.ndarray, sums: np.ndarray, groups: np.ndarray, order: np.ndarray) -> None:
+    """Swap items of two groups wherever that lowers the squares of the groups' `sums`. groups: by place."""
+    step = 1 + len(order) // _PARTNERS
     for tried in range(_ROUNDS * len(order)):
         here = tried % len(order)
-        for there in range(tried % (1 + len(order) // _PARTNERS), len(order), 1 + len(order) // _PARTNERS):
-            ours, theirs, a, b, change = order[here], order[there], here // size, there // size, 0
+        for there in range(tried % step, len(order), step):
+            ours, theirs, a, b = order[here], order[there], groups[here], groups[there]
+            change = np.int32(0)  # Numba would widen it, and take several times as long
             for bank in range(loads.shape[1]):
-                moved = loads[theirs, bank] - loads[ours, bank]
-                change += moved * (sums[a, bank] - sums[b, bank] + moved)
+                moved = np.int32(loads[theirs, bank] - loads[ours, bank])
+                change = np.int32(change + moved * np.int32(sums[a, bank] - sums[b, bank] + moved))
             if change < 0 and a != b:
                 order[here], order[there] = theirs, ours
                 for bank in range(loads.shape[1]):

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chain.io.background import ordered_map
 from chain.objective.arc_stream import NONE, STEP_BYTES, WEIGHT_RANGE, accesses, arc_stream
 from chain.objective.banks import WARP, lanes_by_accesses, order_in_runs
 from chain.objective.batch_shape import BatchShape
@@ -148,7 +149,7 @@ def _arrange(graph: FactoredGraph, shape: Shape) -> tuple[FactoredGraph, list[Ro
     order, places = order_in_runs(graph, shape.threads)
     graph = graph.reordered(np.pad(order, (0, size - len(order)), constant_values=len(order)))
     ends = (graph.dest, graph.source), (graph.source, graph.dest)
-    matrices = [row_blocks(row, column, graph.weight, size, 2) for row, column in ends]
+    matrices = [*ordered_map(lambda end: row_blocks(*end, graph.weight, size, 2), ends, 2, 2)]
     states, groups = zip(
         *(accesses(matrix, shape.threads // WARP, banks) for matrix in matrices), strict=True
     )
@@ -170,8 +171,8 @@ def _layout(graph: FactoredGraph, device: Device, shape: Shape, shared_limit: in
     graph, by_pairs, followers = _arrange(graph, shape)
     room = shared_limit - L1_BYTES - STATIC_SHARED_BYTES - shape.shared_bytes
     matrices, arrays, resident_bytes = [], [], 0
-    for pairs in by_pairs:
-        stream = arc_stream(pairs, shape.threads // WARP, WARP // shape.sequences, shape.depth)
+    warps, banks = shape.threads // WARP, WARP // shape.sequences
+    for stream in ordered_map(lambda pairs: arc_stream(pairs, warps, banks, shape.depth), by_pairs, 2, 2):
         resident_warps = int((stream.offsets[1:] * STEP_BYTES <= room).sum())
         resident_bytes = max(resident_bytes, int(stream.offsets[resident_warps]) * STEP_BYTES)
         arrays += [device.array(stream.words), device.array(stream.offsets)]

@@ -150,18 +150,18 @@ def _swap_partners(
 ) -> None:
     """Let pairs of `rows` trade a row wherever their entries get fewer, as `arc_stream` pads them."""
     place, costs = np.zeros(len(by_row), np.int64), np.zeros(len(rows), np.int64)
-    shared, seen = np.zeros((2, len(by_row)), np.int64), np.zeros(2 * len(by_row), np.int64)
+    shared, seen = np.zeros((2, len(by_row)), np.int64), np.zeros(2 * len(by_row), np.uint32)
     for first in range(len(rows)):
         place[rows[first]] = first
     for turn in range(_ROUNDS * len(rows)):
-        here, count = turn % len(rows), 0
+        here, count = turn % len(rows), np.uint32(0)
         for side in range(2):
             for column in columns[by_row[rows[here ^ side]] : by_row[rows[here ^ side] + 1]]:
                 if by_column[column + 1] - by_column[column] <= MAX_SHARERS:
                     for row in sharers[by_column[column] : by_column[column + 1]]:
-                        if shared[side, row] == 0:
-                            seen[count], count = row, count + 1
-                        shared[side, row] += 1
+                        seen[count] = row  # with no branch, which would often be mispredicted
+                        count = np.uint32(count + (shared[side, np.uint32(row)] == 0))
+                        shared[side, np.uint32(row)] += 1
 
         def cost(side: int, row: int, here: int) -> int:
             own = rows[here ^ side]

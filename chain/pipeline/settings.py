@@ -14,10 +14,10 @@ from pathlib import Path
 from chain.data.check import CheckedData
 from chain.errors import ChainError, FormatError, OptionError
 from chain.experiment.record import MANIFEST, Record
+from chain.io.collector import many_objects
 from chain.io.folders import check_output_folder
 from chain.io.text import read_keyed
 from chain.lang.lang import Lang
-from chain.lang.lexicon import many_objects
 from chain.options import format_value, list_options, with_options
 from chain.pipeline.options import FREE_OPTIONS, TrainOptions
 from chain.pipeline.recipe import Recipe

@@ -1,0 +1,17 @@
+"""Keeping Python's cycle collector out of work that makes many lasting objects."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def many_objects() -> Iterator[None]:
+    """Pause it. Its passes double the time to read a large lexicon, and add a third to loading Numba."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
