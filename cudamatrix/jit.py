@@ -23,8 +23,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 from cudamatrix.cache import cache_folder
 
@@ -44,12 +43,6 @@ def jit(**options: Any) -> Any:
     return decorate
 
 
-def load_numba() -> None:
-    """What a process's first call of compiled code must otherwise wait for."""
-    with global_compiler_lock:
-        cpu_target.target_context.refresh()
-
-
 class _Cache(caching.NullCache):
     """What a Numba dispatcher asks of its cache. An entry that cannot be read or written costs only time."""
 
@@ -57,7 +50,8 @@ class _Cache(caching.NullCache):
         self._function, self._options = function, options
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Numba's own cache loads the whole compiler, which is slow. Only code that hashes strings needs that.
+        rtsys.initialize(context)
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             if path := self._path(signature, context.codegen()):
                 return compiler.CompileResult._rebuild(context, *pickle.loads(path.read_bytes()))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def many_objects() -> Iterator[None]:
-    """Pause it. Its passes double the time to read a large lexicon, and add a third to loading Numba."""
+    """Pause it. Its passes take as long as the work on a large lexicon, and slow large imports too."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

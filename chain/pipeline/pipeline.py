@@ -58,7 +58,6 @@ from chain.pipeline.run import Run
 from chain.trainer.progress import showing_progress
 from chain.trainer.ranks import launched_ranks
 from cudamatrix.device import select_device
-from cudamatrix.jit import load_numba
 from cudamatrix.threads import num_threads
 
 logger = logging.getLogger(__name__)
@@ -164,13 +163,8 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
     opts, given = run.opts, _Given.open(run.opts, data, lang)
     raw, began = RawFeatures(run.directory), time.perf_counter()
     lang_digest = cache(partial(settings.lang_digest, lang))
-
-    def meanwhile() -> None:
-        lang_digest()
-        load_numba()
-
     with skipped_list(run) as report:
-        checked = _check(run, data, lang, given, raw, report, meanwhile)
+        checked = _check(run, data, lang, given, raw, report, meanwhile=lang_digest)
     recipe, interface, xconfig = _begin(run, checked, lang, lang_digest(), given, time.perf_counter() - began)
     if run.is_finished:
         return
@@ -203,10 +197,7 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
 def _workers(hours: float) -> Workers:
     """A process takes seconds to start, so each must have some work."""
     count = min(num_threads(), MAX_WORKERS, int(hours / _HOURS_A_WORKER))
-    workers = Workers(count if count > 1 else 0, alignment.__name__)
-    for _ in range(workers.count):
-        workers.start(load_numba)
-    return workers
+    return Workers(count if count > 1 else 0, alignment.__name__)
 
 
 def _check(

@@ -18,6 +18,25 @@ def f(x):
 
 print(f(1), len(f._cache_hits))
 """
+ALLOCATOR = """
+import sys
+import numpy as np
+from cudamatrix.jit import jit
+
+@jit()
+def squares(count):
+    found = {n: n * n for n in range(count)}
+    return np.array([found[n] for n in range(count)])
+
+print(squares(4), "numba.np.linalg" in sys.modules)
+"""
+
+
+def test_kept_code_runs_without_the_compiler(tmp_path, command_env):
+    env = command_env | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    (script := tmp_path / "allocator.py").write_text(ALLOCATOR)
+    printed = [subprocess.check_output([sys.executable, script], env=env, text=True) for _ in range(2)]
+    assert printed == ["[0 1 4 9] True\n", "[0 1 4 9] False\n"]
 
 
 def test_code_is_kept_until_a_callee_or_a_constant_changes(tmp_path, command_env):
