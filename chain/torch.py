@@ -96,7 +96,6 @@ class ChainDataset(torch.utils.data.Dataset):
             perturb=partial(augment.perturb, seed=seed) if perturb else None,
             keep=self._count if experiment.front_end.cmvn.mode == "speaker" else None,
             seed=seed,
-            meanwhile=lambda: lang and lang.pronunciations,  # or each of a loader's processes would read them
         )
         if perturb and not checked.can_perturb:
             raise DataError(f"{data_dir}: perturbation needs audio, but the features come from feats.scp")

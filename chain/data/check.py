@@ -6,7 +6,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +85,6 @@ def check_data(
     seed: int = 0,
     report: Path | None = None,
     counting: Callable[[Iterator[Reading], int], Iterator[Reading]] = lambda readings, _: readings,
-    meanwhile: Callable[[], object] = lambda: None,
 ) -> CheckedData:
     """Log each kind of problem once, and list the skipped utterances in `report`. Raise if there are many.
 
@@ -94,7 +92,6 @@ def check_data(
     perturb: makes the copies, unless features or i-vectors are given. Audio is then preferred to feats.scp.
     keep: is called with each usable copy and its raw features, in a fixed order. `seed` makes their noise.
     counting: passes on the readings, given about how many there are, to show progress.
-    meanwhile: is run on a thread during the pass, which leaves this process mostly idle.
     """
     channel = front_end.mfcc.channel if opts.channel is None and front_end.mfcc else opts.channel
     origins = Origins.read(data) if data.has_features else Origins({})
@@ -102,7 +99,7 @@ def check_data(
         data = origins.with_own_archive(data if channel is None else data.with_channel(channel))
         reader = stack.enter_context(closing(AudioReader(data)))
         if lang is not None and not data.has_features:
-            _ = reader.workers(), lang.word_phones  # which are read while the processes start
+            _ = reader.workers(), lang.pronunciations  # which are read while the processes start
         prefer_audio = perturb is not None or opts.channel is not None
         source = choose_source(data, front_end.mfcc, feature_dim, reader, origins, prefer_audio)
         data, front_end = source.data, dataclasses.replace(front_end, mfcc=source.mfcc)
@@ -113,7 +110,7 @@ def check_data(
         reasons = [] if lang is None else _check_vocabulary(data, lang, opts.max_oov_rate)
         if reasons or any(problem.kind.severity is Severity.FATAL for problem in problems):
             keep = None  # the pass only completes the report
-        checks: list[Callable[[Reading], object]] = []
+        checks = []
         if data.has_features or source.mfcc is None:
             readings = read_given_features(data, source.dim)
             checks.append(_origin_check(origins))
@@ -125,11 +122,8 @@ def check_data(
         if lang is not None:
             problems += _transcript_problems(data, lang)
             checks.append(_length_check(data, lang, frame_subsampling_factor))
-        beside = stack.enter_context(ThreadPoolExecutor(1)).submit(meanwhile)
-        checks.append(lambda _: beside.result() if beside.done() else None)  # a fault there ends the pass
         counted = counting(stack.enter_context(closing(readings)), len(data))
         num_frames, checksums = _gather(counted, checks, problems, copies, keep)
-        beside.result()
     skipped = _report(data, problems, num_frames, front_end.frame_seconds, report)
     _stop_if_unusable(data, problems, len(skipped), opts.max_skipped, reasons)
     usable = {key: num_frames[key] for key in sorted(num_frames) if key not in skipped}
@@ -166,7 +160,7 @@ def _absent(data: DataDir) -> list[Problem]:
 
 def _gather(
     readings: Iterator[Reading],
-    checks: list[Callable[[Reading], object]],
+    checks: list[Callable[[Reading], None]],
     problems: list[Problem],
     copies: DataDir,
     keep: Callable[[Utterance, np.ndarray], None] | None,
@@ -237,7 +231,7 @@ def _length_check(data: DataDir, lang: Lang, factor: int) -> Callable[[Reading],
     @functools.cache
     def shortest(word: str) -> int:
         number = lang.words[word] if _is_known(word, lang) else lang.oov
-        return 0 if number is None else min(map(len, lang.word_phones[number]))
+        return 0 if number is None else min(len(choice.phones) for choice in lang.pronunciations[number])
 
     def check(reading: Reading) -> None:
         needed, found = sum(map(shortest, transcripts[reading.key])), -(-reading.num_frames // factor)
@@ -248,7 +242,7 @@ def _length_check(data: DataDir, lang: Lang, factor: int) -> Callable[[Reading],
 
 
 def _is_known(word: str, lang: Lang) -> bool:
-    return lang.words.get(word) in lang.word_phones
+    return lang.words.get(word) in lang.pronunciations
 
 
 def _check_vocabulary(data: DataDir, lang: Lang, max_rate: float) -> list[str]:

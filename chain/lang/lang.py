@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,28 @@ BOUNDARIES = {"": "nonword", "_B": "begin", "_E": "end", "_I": "internal", "_S":
 class Pronunciation(NamedTuple):
     phones: tuple[int, ...]
     cost: float  # -log of its probability relative to the word's likeliest pronunciation
+
+
+class _Pronunciations(Mapping[int, list[Pronunciation]]):
+    """A word's costs are found when it is first asked for, since a corpus uses little of a large lexicon."""
+
+    def __init__(self, variants: dict[int, list], with_costs: Callable[..., list[Pronunciation]]) -> None:
+        self._variants, self._with_costs = variants, with_costs
+        self._found: dict[int, list[Pronunciation]] = {}
+
+    def __getitem__(self, word: int) -> list[Pronunciation]:
+        if word not in self._found:
+            self._found[word] = self._with_costs(word, sorted(self._variants[word]))
+        return self._found[word]
+
+    def __contains__(self, word: object) -> bool:
+        return word in self._variants
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._variants)
+
+    def __len__(self) -> int:
+        return len(self._variants)
 
 
 @dataclass(frozen=True)
@@ -95,8 +117,8 @@ class Lang:
 
     @cached_property
     @many_objects()
-    def word_phones(self) -> dict[int, list[tuple[int, ...]]]:
-        """`pronunciations` without their costs, which take longer to find."""
+    def pronunciations(self) -> Mapping[int, list[Pronunciation]]:
+        """By word id."""
         path = _file(self.directory, "phones/align_lexicon.int")
         ids = {str(phone): phone for phone in self.real_phones}
         variants: dict[int, list[tuple[int, ...]]] = {}
@@ -110,13 +132,7 @@ class Lang:
                 variants.setdefault(word, []).append(phones)
         if self.oov is not None and self.oov not in variants:
             raise FormatError(f"{path}: lacks the word of oov.txt; make the folder with chain-prepare-lang")
-        return variants
-
-    @cached_property
-    @many_objects()
-    def pronunciations(self) -> dict[int, list[Pronunciation]]:
-        """By word id."""
-        return {word: self._with_costs(word, sorted(phones)) for word, phones in self.word_phones.items()}
+        return _Pronunciations(variants, self._with_costs)
 
     @cached_property
     def silence_probability(self) -> float:

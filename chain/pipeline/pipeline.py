@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from chain.batches.stores import FeatureStore
@@ -63,6 +63,7 @@ from cudamatrix.threads import num_threads
 logger = logging.getLogger(__name__)
 
 _HOURS_A_WORKER = 1
+_MANY_WORDS = 50_000  # the digest of fewer takes less time than starting a process
 _TRIAL_PDFS = 7  # not a number that an xconfig would give its outputs by chance
 
 
@@ -162,10 +163,12 @@ class _Given:
 def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
     opts, given = run.opts, _Given.open(run.opts, data, lang)
     raw, began = RawFeatures(run.directory), time.perf_counter()
-    lang_digest = cache(partial(settings.lang_digest, lang))
-    with skipped_list(run) as report:
-        checked = _check(run, data, lang, given, raw, report, meanwhile=lang_digest)
-    recipe, interface, xconfig = _begin(run, checked, lang, lang_digest(), given, time.perf_counter() - began)
+    with Workers(int(len(lang.words) > _MANY_WORDS)) as worker:  # a thread would hold up the audio's pass
+        get_digest = worker.start(partial(settings.lang_digest, lang.directory))
+        with skipped_list(run) as report:
+            checked = _check(run, data, lang, given, raw, report)
+        digest = get_digest()
+    recipe, interface, xconfig = _begin(run, checked, lang, digest, given, time.perf_counter() - began)
     if run.is_finished:
         return
     run.work.mkdir(exist_ok=True)
@@ -201,13 +204,7 @@ def _workers(hours: float) -> Workers:
 
 
 def _check(
-    run: Run,
-    data: DataDir,
-    lang: Lang,
-    given: _Given,
-    raw: RawFeatures,
-    report: Path | None,
-    meanwhile: Callable[[], object],
+    run: Run, data: DataDir, lang: Lang, given: _Given, raw: RawFeatures, report: Path | None
 ) -> CheckedData:
     """The one pass over the audio. A resumed run keeps its kind of features, even if that was a default."""
     opts, perturb = run.opts, perturbation(run.opts)
@@ -238,7 +235,6 @@ def _check(
         seed=opts.srand,
         report=report,
         counting=run.progress.counting,
-        meanwhile=meanwhile,
     )
     if perturb and not checked.can_perturb:
         logger.info("The audio is not perturbed, since features or i-vectors are given")

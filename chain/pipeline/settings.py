@@ -112,7 +112,8 @@ def file_digest(paths: Iterable[Path]) -> str:
 
 
 @many_objects()
-def lang_digest(lang: Lang) -> str:
+def lang_digest(directory: Path) -> str:
+    lang = Lang.read(directory)
     tables = (sorted(table.items()) for table in (lang.phones, lang.words, lang.pronunciations))
     return digest(*tables, lang.phone_sets, lang.optional_silence, lang.silence_probability, lang.oov)
 

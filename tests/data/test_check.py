@@ -1,5 +1,4 @@
 import dataclasses
-import threading
 import zlib
 
 import numpy as np
@@ -167,20 +166,6 @@ def test_a_channel_is_named_by_a_segment_an_option_or_mfcc_conf(tmp_path):
     assert first == zlib.crc32(sound(seed=0).astype(np.float32))  # as stored runs have it
     assert check(tmp_path, channel=1).checksums == {"a": first, "b": second}
     assert check(tmp_path, FrontEnd(MfccOptions.read(tmp_path / "mfcc.conf"))).checksums["b"] == second
-
-
-def test_the_pass_waits_for_the_job_beside_it_and_ends_with_its_fault(tmp_path):
-    audio_folder(tmp_path, count=3)
-    kept = threading.Semaphore(0)
-
-    def job():
-        assert all(kept.acquire(timeout=60) for _ in range(3))
-        raise DataError("the job's own")
-
-    with pytest.raises(DataError, match="the job's own"):
-        check_data(
-            DataDir.read(tmp_path), FrontEnd(), CheckOptions(), keep=lambda *_: kept.release(), meanwhile=job
-        )
 
 
 def test_checksums_follow_the_samples(tmp_path):

@@ -10,7 +10,9 @@ import pytest
 from chain.errors import ChainError, DataError, OptionError
 from chain.experiment.folder import Experiment
 from chain.experiment.metrics import ProgressRecord, SkippedRecord, StageRecord, read_metrics
+from chain.experiment.record import Record
 from chain.io.workers import Workers
+from chain.lang.lang import Lang
 from chain.lang.prepare_lang import prepare_lang
 from chain.nnet.model import read_nnet
 from chain.trainer.step import Trainer
@@ -56,8 +58,23 @@ def test_the_default_pipeline_learns_and_describes_itself(tiny_experiment):
 
 def test_worker_processes_give_the_same_model(tiny_corpus, tiny_experiment, tmp_path, monkeypatch):
     monkeypatch.setattr("chain.pipeline.pipeline._workers", lambda hours: Workers(2))
+    monkeypatch.setattr("chain.pipeline.pipeline._MANY_WORDS", 0)
     train_tiny(tiny_corpus, tmp_path)
     assert (tmp_path / "final.mdl").read_bytes() == (tiny_experiment / "final.mdl").read_bytes()
+    assert Record.read(tmp_path).settings == Record.read(tiny_experiment).settings
+
+
+@pytest.mark.parametrize("many_words", [0, 1000])
+def test_a_pronunciation_that_the_transducer_lacks_is_refused_though_no_one_says_it(
+    tiny_corpus, tmp_path, monkeypatch, many_words
+):
+    monkeypatch.setattr("chain.pipeline.pipeline._MANY_WORDS", many_words)
+    lang = Lang.read(shutil.copytree(tiny_corpus.lang, tmp_path / "lang"))
+    with (lang.directory / "phones/align_lexicon.int").open("a") as file:
+        print(lang.oov, lang.oov, *lang.real_phones[-2:], file=file)
+    with pytest.raises(ChainError, match=f"L.fst lacks a pronunciation of word {lang.oov} "):
+        train_tiny(with_data(tiny_corpus, tiny_corpus.data, lang.directory), tmp_path / "exp")
+    assert Record.read(tmp_path / "exp") is None
 
 
 def test_kernels_begin_to_compile_before_training(gpu, tiny_corpus, tmp_path, monkeypatch):
