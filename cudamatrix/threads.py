@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from queue import SimpleQueue
@@ -49,6 +50,20 @@ def parallel_for(n: int, function: Callable[[int, int], object], *, grain: int =
         pool.run(function, ranges)
     finally:
         pool.in_use.release()
+
+
+def for_each(n: int, function: Callable[[int], object]) -> None:
+    """Call `function` on each of `range(n)`, for items of uneven cost: a free thread takes the next one."""
+    remaining = iter(range(n))
+
+    def take_turns(*_: int) -> None:
+        try:
+            for item in remaining:
+                function(item)
+        finally:
+            deque(remaining, 0)  # after an error or an interrupt, the others stop too
+
+    parallel_for(n, take_turns)
 
 
 def for_each_chunk(n: int, item_size: int, function: Callable[[slice], object]) -> None:

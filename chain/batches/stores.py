@@ -87,10 +87,10 @@ def _quantize(values: np.ndarray, levels: np.ndarray) -> np.float32:
     """Fill `levels`, and return their scale. It is one call, since the threads that make `values` keep
     taking the interpreter.
     """
-    peak = np.float32(0)
-    for i in range(len(values)):
-        peak = max(peak, abs(values[i]))
-    scale = np.float32(peak / np.float32(_TOP_LEVEL)) or np.float32(1)
+    bits, largest = values.view(np.int32), np.int32(0)  # they sort as magnitudes do, and in vectors
+    for i in range(len(bits)):
+        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    scale = np.float32(np.int32(largest).view(np.float32) / np.float32(_TOP_LEVEL)) or np.float32(1)
     for i in range(len(values)):
         levels[i] = np.int32(np.rint(values[i] / scale))
     return scale

@@ -4,10 +4,9 @@ import dataclasses
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from chain.feat.ivector import PERIOD, IvectorExtractor
 from chain.io.background import ordered_map
 from cudamatrix.threads import num_threads
 
-T = TypeVar("T")
+_NORMALISERS = 2  # more threads would only queue for the interpreter
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,6 @@ class RawFeatures:
         os.preadv(self._descriptor, [features.data], offset)
         return features
 
-    def map(self, function: Callable[[Utterance, np.ndarray], T]) -> Iterator[T]:
-        """On all cores, in the order of `utterances`."""
-        return ordered_map(
-            lambda u: function(u, self[u.key]), self.utterances, num_threads(), 2 * num_threads()
-        )
-
     def with_global_stats(self, front_end: FrontEnd) -> FrontEnd:
         """The front end, with statistics from this training set if it normalises online and has none yet."""
         if front_end.cmvn.mode != "online" or front_end.cmvn.global_stats is not None:
@@ -82,8 +75,14 @@ class RawFeatures:
         return dataclasses.replace(front_end, cmvn=dataclasses.replace(front_end.cmvn, global_stats=stats))
 
     def network_inputs(self, front_end: FrontEnd) -> Iterator[NetworkInput]:
+        """In the order of `utterances`."""
         stats = self._speaker_stats if front_end.cmvn.mode == "speaker" else {}
-        inputs = self.map(lambda u, features: network_input(u, features, front_end, stats.get(u.speaker)))
+        threads = num_threads() if isinstance(front_end.ivectors, IvectorExtractor) else _NORMALISERS
+
+        def make(u: Utterance) -> NetworkInput:
+            return network_input(u, self[u.key], front_end, stats.get(u.speaker))
+
+        inputs = ordered_map(make, self.utterances, threads, 2 * threads + 2)
         if not isinstance(archive := front_end.ivectors, IvectorArchive):
             yield from inputs
             return

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chain.io.background import ordered_map
 from chain.io.fst import offsets_of
 from cudamatrix.jit import jit
-from cudamatrix.threads import num_threads
+from cudamatrix.threads import for_each
 
 WIDTH = 80  # of z, for frames of up to 39 values
 
@@ -26,7 +25,6 @@ _PRIOR_FRAMES = 2.0  # of the overall distribution in each Gaussian, which is al
 _SIZE_POWER = 0.25
 _SPLIT_DISTANCE = 0.2  # standard deviations
 _REFITS = 3
-_PDFS_A_JOB = 8
 
 compiled = jit(fastmath={"reassoc", "contract"}, error_model="numpy", _nrt=False)
 
@@ -56,15 +54,13 @@ def fit_mixtures(
     sizes = np.minimum(growth * counts**_SIZE_POWER, counts / _FEWEST_FRAMES).astype(np.int64).clip(min=1)
     model = Mixtures(offsets_of(sizes), np.zeros((sizes.sum(), WIDTH), np.float32))
 
-    def fit(first: int) -> None:
-        for pdf in range(first, min(first + _PDFS_A_JOB, num_pdfs)):
-            rows = order[starts[pdf] : starts[pdf + 1] : 1 + counts[pdf] // (_MOST_FRAMES * sizes[pdf])]
-            gaussians = model.gaussians[model.offsets[pdf] : model.offsets[pdf + 1]]
-            sums, z = np.zeros(gaussians.shape), np.zeros(WIDTH, np.float32)
-            _fit(frames.take(rows, axis=0), overall, gaussians, sums, z)
+    def fit(pdf: int) -> None:
+        rows = order[starts[pdf] : starts[pdf + 1] : 1 + counts[pdf] // (_MOST_FRAMES * sizes[pdf])]
+        gaussians = model.gaussians[model.offsets[pdf] : model.offsets[pdf + 1]]
+        sums, z = np.zeros(gaussians.shape), np.zeros(WIDTH, np.float32)
+        _fit(frames.take(rows, axis=0), overall, gaussians, sums, z)
 
-    for _ in ordered_map(fit, range(0, num_pdfs, _PDFS_A_JOB), num_threads(), num_pdfs):
-        pass
+    for_each(num_pdfs, fit)
     return model
 
 

@@ -158,7 +158,7 @@ def _entropy_term(count: int) -> float:
     return count * math.log(count) if count else 0.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _State:
     number: int
     history: History
@@ -171,11 +171,9 @@ class _State:
 
     def merged_terms(self, other: _State) -> float:
         """`terms` as it would be with the counts of `other` added."""
-        mine = self.counts
-        return self.terms + sum(
-            _entropy_term(mine.get(phone, 0) + count) - _entropy_term(mine.get(phone, 0))
-            for phone, count in other.counts.items()
-        )
+        mine, term = self.counts.get, _entropy_term
+        changes = [term((own := mine(phone, 0)) + count) - term(own) for phone, count in other.counts.items()]
+        return self.terms + sum(changes)
 
     def loss(self) -> float:
         """The log-likelihood that merging into the back-off state would lose."""
@@ -249,8 +247,10 @@ class _Model:
         """False while a longer history needs this one, to back off to or to be reached from."""
         if state.backoff is None or not state.total or state.unmerged:
             return False
-        successors = (self.states.get((*state.history, phone)) for phone in state.counts)
-        return not any(other and other.total + other.unmerged for other in successors)
+        for phone in state.counts:
+            if (other := self.states.get((*state.history, phone))) and other.total + other.unmerged:
+                return False
+        return True
 
     def _merge(self, state: _State) -> _State:
         parent = state.backoff

@@ -19,6 +19,7 @@ from chain.fst.builder import Graph
 from chain.hmm.build_tree import build_tree
 from chain.hmm.tree import Tree
 from chain.hmm.tree_stats import TreeStats
+from chain.io.background import ordered_map
 from chain.io.fst import Fst
 from chain.lang.probabilities import learn_probabilities
 from chain.lm.phone_lm import PhoneLmOptions, estimate_phone_lm
@@ -37,6 +38,7 @@ ALIGNMENTS = "phone_alignments"
 
 _TRAINING_FRAMES = 2_000_000  # of the aligner, which holds them in memory
 _SHORT_FRAMES = 800
+_READERS = 3  # more threads would only queue for the interpreter
 
 
 def align(run: Run, corpus: Corpus, recipe: Recipe, model: Experiment | None) -> AlignmentStore:
@@ -93,7 +95,8 @@ def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlig
     sample = shuffled[: np.searchsorted(lengths[shuffled].cumsum(), _TRAINING_FRAMES) + 1]
     sample = sample[np.argsort(np.maximum(lengths[sample], _SHORT_FRAMES), kind="stable")]
     transcripts = [corpus.word_ids(number) for number in sample]
-    aligner = train_aligner(corpus.lang, transcripts, [*map(cepstra, sample)], recipe.flat_start_epochs)
+    frames = [*ordered_map(cepstra, sample, _READERS, len(sample))]
+    aligner = train_aligner(corpus.lang, transcripts, frames, recipe.flat_start_epochs)
 
     groups = (list(group) for _, group in itertools.groupby(corpus.clean_numbers, corpus.source_key))
     jobs = ((transcript_graph(corpus.lang, corpus.word_ids(group[0]).tolist()), group) for group in groups)

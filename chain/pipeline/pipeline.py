@@ -14,7 +14,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,7 +36,6 @@ from chain.lang.lang import Lang
 from chain.lang.probabilities import PRONUNCIATIONS
 from chain.lm.phone_lm import estimate_phone_lm
 from chain.nnet.model import read_model
-from chain.nnet.nnet import Nnet
 from chain.options import parse_path, with_keywords
 from chain.pipeline import alignment, kaldi_folders, migration, settings, stages
 from chain.pipeline.corpus import Corpus, hold_out, perturbation
@@ -83,14 +82,15 @@ def run_pipeline(data_dir: Path, lang_dir: Path, exp_dir: Path, opts: TrainOptio
             raise OptionError(
                 f"rank 0 trains {first}, and rank {ranks.rank} {exp_dir}; give all ranks one command"
             )
-        if ranks.is_first:
-            stack.enter_context(compiling_ahead())
+        compile_the_rest = stack.enter_context(compiling_ahead()) if ranks.is_first else lambda: None
         device = select_device(opts.use_gpu, index=ranks.gpu)
+        if not device.is_gpu:
+            compile_the_rest()
         if len(places := ranks.gather(f"{device.name} of {socket.gethostname()}")) > 1 and ranks.is_first:
             logger.info("The ranks are on %s", ", ".join(places))
         progress = stack.enter_context(showing_progress(shown=ranks.is_first))
         if ranks.is_first:
-            _lead(data_dir, lang_dir, Run(exp_dir, opts, device, ranks, progress, None))
+            _lead(data_dir, lang_dir, Run(exp_dir, opts, device, ranks, progress, None, compile_the_rest))
             ranks.share(None)
         else:
             while task := ranks.share(None):
@@ -177,23 +177,16 @@ def _train_from_corpus(run: Run, data: DataDir, lang: Lang) -> None:
         del raw
         held_out = hold_out(checked.copies, opts)
         corpus = Corpus(checked.copies, lang, checked.front_end, features, held_out, given.factor, workers)
-
-        def network(num_pdfs: int) -> Nnet:
-            if given.init:
-                return given.init.model.nnet
-            return new_network(xconfig, dataclasses.replace(interface, num_pdfs=num_pdfs), opts)
-
-        loading_kernels = partial(run.loading_kernels, recipe.minibatch_size, given.factor)
         if not stages.has_graphs(run.directory):
-            # A given model aligns on the GPU, and may need its memory.
-            with nullcontext() if given.init else loading_kernels(partial(network, recipe.leaves), None):
-                _make_graphs(run, corpus, given, recipe)
+            _make_graphs(run, corpus, given, recipe)
         if opts.prepare_only:
             return
-        nnet = network(Experiment.open(run.directory, needs=()).tree.num_pdfs)
+        num_pdfs = Experiment.open(run.directory, needs=()).tree.num_pdfs
+        interface = dataclasses.replace(interface, num_pdfs=num_pdfs)
+        nnet = given.init.model.nnet if given.init else new_network(xconfig, interface, opts)
         graph = run.read_graph(nnet)
-        with loading_kernels(lambda: nnet, graph):
-            examples = _make_examples(run, corpus, given, recipe)
+        run.load_kernels(nnet, graph, recipe.minibatch_size, given.factor)
+        examples = _make_examples(run, corpus, given, recipe)
     run.train_model(nnet, graph, corpus.minibatches(examples, nnet, recipe, opts), recipe)
 
 

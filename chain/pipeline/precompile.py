@@ -5,6 +5,7 @@ A type is `NAME`, `NAME DIMENSIONS LAYOUT [readonly]` for an array, or a list of
 tests/pipeline/test_precompile.py writes that file. Whatever it lacks is compiled when it is first called.
 """
 
+import itertools
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ import pkgutil
 import sys
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,26 +35,44 @@ _NICENESS = 19  # the audio needs all cores, and the stages after it leave most 
 
 
 @contextmanager
-def compiling_ahead() -> Iterator[None]:
-    """What is not compiled by the end of the block is left to the next run."""
-    lines = SIGNATURES.read_text().splitlines()
+def compiling_ahead() -> Iterator[Callable[[], None]]:
+    """The second part of `split_signatures` waits until what is yielded is called.
+
+    What is not compiled by the end of the block is left to the next run.
+    """
+    first, rest = split_signatures()
+    lines = first + rest
     versions = chain.__version__, sys.version, numba.__version__, llvmlite.binding.get_host_cpu_name()
     done = (folder := code_folder()) and folder / f"ahead-{zlib.crc32(repr([versions, lines]).encode()):08x}"
     if num_threads() < _LEAST_CORES or done is None or done.exists():
-        yield
+        yield lambda: None
         return
+    go_on = threading.Event()
+
+    def in_turn() -> Iterator[str]:
+        yield from first
+        go_on.wait()
+        yield from rest
 
     def compile_all() -> None:
         try:
-            for _ in workers.map(_compile_line, lines, len(lines)):
+            for _ in workers.map(_compile_line, in_turn(), len(lines)):
                 pass
             done.touch()
         except Exception as error:  # also when the workers are stopped
             logger.debug("Compiling ahead has ended: %s", error)
 
     with Workers(min(num_threads() // 2, _MOST_WORKERS)) as workers:
+        workers.callback(go_on.set)
         threading.Thread(target=compile_all, name="compiler", daemon=True).start()
-        yield
+        yield go_on.set
+
+
+def split_signatures() -> tuple[list[str], list[str]]:
+    """What a run on a GPU needs, and then the greater part: a CPU's network, graphs and decoding."""
+    lines = SIGNATURES.read_text().splitlines()
+    first = [*itertools.takewhile(lambda line: not line.startswith('["chain.nnet.'), lines)]
+    return first, lines[len(first) :]
 
 
 def _compile_line(line: str) -> None:

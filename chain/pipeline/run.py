@@ -1,12 +1,12 @@
 """What the stages of one `chain-train` run share: folder, options, device, metrics, ranks and progress."""
 
+import gc
 import logging
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,7 @@ class Run:
     ranks: Ranks
     progress: Progress
     record: Record | None  # what the folder was begun with, if this run resumes it
+    use_spare_cores: Callable[[], None]  # is called when training begins
 
     @cached_property
     def metrics(self) -> MetricsLog:
@@ -88,15 +89,12 @@ class Run:
         path = Experiment.open(self.directory, needs=()).path("den_fst")
         return DenominatorGraph.read(path, nnet.dim("output"))
 
-    @contextmanager
-    def loading_kernels(
-        self, size: int, factor: int, get_nnet: Callable[[], Nnet], graph: DenominatorGraph | None
-    ) -> Iterator[None]:
-        """The GPU's kernels for `train_model` start to compile during the block. Faults are left to it."""
-        with ThreadPoolExecutor(1) as thread:
-            if self.device.is_gpu and not (self.opts.prepare_only or self._checkpoint.exists()):
-                thread.submit(lambda: load_kernels(get_nnet(), graph, self.opts, self.device, size, factor))
-            yield
+    def load_kernels(self, nnet: Nnet, graph: DenominatorGraph, size: int, factor: int) -> None:
+        """Start to compile the GPU's kernels for `train_model`, which knows what to do if memory is short."""
+        if self.device.is_gpu and not self._checkpoint.exists():
+            with suppress(*self.device.out_of_memory):
+                load_kernels(nnet, graph, self.opts, self.device, size, factor)
+            gc.collect()
 
     def train_model(
         self, nnet: Nnet, graph: DenominatorGraph, source: MinibatchSource, recipe: Recipe
@@ -113,6 +111,7 @@ class Run:
         logger.info("%s: %s: %s", stage, size, recipe.describe(with_network=not (opts.xconfig or opts.init)))
         with self.stage(stage) as details:
             ranks.share(task)
+            self.use_spare_cores()
             final = task.run(self.device, ranks, self.metrics, self.progress)
             assert final is not None, "rank 0 runs the stages"
             for name, component in nnet.updatable_components().items():  # nothing stays frozen in the file

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chain.experiment.metrics import MetricsLog
-from chain.io.fst import Fst
 from chain.nnet.nnet import Nnet
 from chain.objective.den_graph import DenominatorGraph
 from chain.objective.numerator_batch import LEAST_CAPACITY
@@ -68,17 +67,11 @@ class Task:
 
 
 def load_kernels(
-    nnet: Nnet, graph: DenominatorGraph | None, opts: TrainOptions, device: Device, size: int, factor: int
+    nnet: Nnet, graph: DenominatorGraph, opts: TrainOptions, device: Device, size: int, factor: int
 ) -> None:
-    """Start to compile what a task will need for minibatches of `size` chunks. Any thread may call this.
-
-    Only the denominator's kernels depend on the graph, so one of a single arc can stand in for it.
-    """
-    graph = graph or DenominatorGraph(Fst.from_arcs([0], [0], 1, 1, 0.0, [0.0]), nnet.dim("output"))
+    """Start to compile what a task will need for minibatches of `size` chunks."""
     shape = Shape(size, opts.chunk_width // factor, factor, LEAST_CAPACITY)
-    with device.selected():
-        _trainer(nnet, graph, opts, device, 0).load_kernels(shape)
-    gc.collect()
+    _trainer(nnet, graph, opts, device, 0).load_kernels(shape)
 
 
 def _trainer(nnet: Nnet, graph: DenominatorGraph, opts: TrainOptions, device: Device, rank: int) -> Trainer:

@@ -24,7 +24,6 @@ from chain.hmm.gmm import Mixtures, fit_mixtures, overall_moments
 from chain.hmm.transition_model import TransitionModel
 from chain.hmm.tree import Tree
 from chain.hmm.tree_stats import TreeStats
-from chain.io.background import ordered_map
 from chain.io.fst import offsets_of
 from chain.lang.lang import Lang
 from chain.lang.topology import NO_PDF, HmmState, Topology
@@ -32,7 +31,7 @@ from chain.supervision.compiler import transcript_graph
 from chain.supervision.hmm_expansion import HmmExpander
 from chain.supervision.phone_lattice import ALTERNATIVE, INSIDE_WORD, PhoneAlignment
 from chain.supervision.viterbi import best_path, best_paths
-from cudamatrix.threads import num_threads
+from cudamatrix.threads import for_each
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,6 @@ PASSES_AN_EPOCH = 5
 _MONOPHONE_FRAMES = 360_000
 _FRAMES_A_LEAF, _FEWEST_IN_A_LEAF = 1500, 100
 _TRAINING_BEAM, _BEAM = 10.0, 20.0
-_UTTERANCES_A_JOB = 8
 
 
 class _Hmms:
@@ -158,16 +156,14 @@ class _TrainingSet:
         """The first `count` utterances. `graphs` keeps those that have been expanded."""
         pdfs = hmms.transitions.pdf
 
-        def realign_some(first: int) -> None:
-            for number in range(first, min(first + _UTTERANCES_A_JOB, count)):
-                if (words := self.transcripts[number]) not in graphs:
-                    graphs[words] = hmms.expand(self.phone_graphs[words])
-                graph, span = graphs[words], self.spans[number]
-                path = best_path(graph, pdfs, model, self.frames[span], _TRAINING_BEAM)
-                self.ids[span] = 0 if path is None else graph.arcs["ilabel"][path]
+        def realign_one(number: int) -> None:
+            if (words := self.transcripts[number]) not in graphs:
+                graphs[words] = hmms.expand(self.phone_graphs[words])
+            graph, span = graphs[words], self.spans[number]
+            path = best_path(graph, pdfs, model, self.frames[span], _TRAINING_BEAM)
+            self.ids[span] = 0 if path is None else graph.arcs["ilabel"][path]
 
-        for _ in ordered_map(realign_some, range(0, count, _UTTERANCES_A_JOB), num_threads(), count):
-            pass
+        for_each(count, realign_one)
         ids = self.ids[: self.starts[count]]
         if not ids.any():
             raise DataError(

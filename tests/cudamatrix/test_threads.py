@@ -44,6 +44,33 @@ def test_an_error_in_a_worker_reaches_the_caller():
     assert len(ranges) == 3
 
 
+def test_free_threads_take_the_items_that_a_slow_one_leaves():
+    seen, others_are_done = [], threading.Event()
+
+    def visit(item):
+        if item == 0:
+            assert others_are_done.wait(60)
+        seen.append(item)
+        if len(seen) == 19:
+            others_are_done.set()
+
+    threads.for_each(20, visit)
+    assert sorted(seen) == [*range(20)]
+    assert seen[-1] == 0
+
+
+def test_no_item_is_begun_after_an_error(monkeypatch):
+    def two_threads_in_turn(n, take):
+        with pytest.raises(KeyError):
+            take()
+        take()
+
+    seen = []
+    monkeypatch.setattr(threads, "parallel_for", two_threads_in_turn)
+    threads.for_each(9, lambda item: seen.append({0: "a", 2: "c"}[item]))
+    assert seen == ["a"]
+
+
 def test_blas_has_one_thread_only_while_we_use_it():
     blas = ThreadpoolController().select(user_api="blas")
     with blas.limit(limits=2):

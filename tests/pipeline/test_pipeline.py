@@ -77,13 +77,21 @@ def test_a_pronunciation_that_the_transducer_lacks_is_refused_though_no_one_says
     assert Record.read(tmp_path / "exp") is None
 
 
-def test_kernels_begin_to_compile_before_training(gpu, tiny_corpus, tmp_path, monkeypatch):
-    """That thread's faults are dropped, so nothing else would show that it no longer works."""
+@pytest.mark.parametrize("is_short_of_memory", [False, True])
+def test_kernels_begin_to_compile_before_training(
+    gpu, tiny_corpus, tmp_path, monkeypatch, is_short_of_memory
+):
     loaded, load_kernels = [], Trainer.load_kernels
-    monkeypatch.setattr(Trainer, "load_kernels", lambda *given: loaded.append(load_kernels(*given)))
+
+    def load(*given):
+        loaded.append(load_kernels(*given))
+        if is_short_of_memory:
+            raise MemoryError
+
+    monkeypatch.setattr(Trainer, "load_kernels", load)
 
     def stop(task, *_):
-        assert loaded == [None, None] and task.graph._layouts
+        assert loaded == [None] and task.graph._layouts
         raise KeyboardInterrupt
 
     monkeypatch.setattr("chain.pipeline.task.Task.run", stop)

@@ -42,11 +42,12 @@ def describe(kind):
 
 
 def run_a_recipe(folder):
-    """From audio to words with the default stages, after a graph as a GPU's kernels would want it."""
+    """From audio to words with the default stages, and a graph as a GPU's kernels would want it."""
+    corpus = make_tiny_corpus(folder)
+    train_tiny(corpus, folder / "prepared", noisy_copies=1, prepare_only=True)
     graph = DenominatorGraph(random_den_fst(np.random.default_rng(0)), 23).factored
     _, (pairs, _), _ = den_shared._arrange(graph, den_shared.Shape(1, 128, 2, den_shared.PADDING, 128))
     den_shared.arc_stream(pairs, 4, 32, 2)
-    corpus = make_tiny_corpus(folder)
     exp = train_tiny(corpus, folder / "exp", epochs=1, noisy_copies=1)
     model, opts = Experiment.open(exp), DecodeOptions(tune=True, model=ModelOptions(use_gpu="no"))
     for lookahead in (False, True):
@@ -83,22 +84,30 @@ def test_the_list_has_what_a_recipe_compiles(command_env, tmp_path):
 
 
 def test_other_processes_fill_the_cache_once(tmp_path, monkeypatch):
-    line = next(line for line in precompile.SIGNATURES.read_text().splitlines() if "_add_runs" in line)
-    (tmp_path / "list").write_text(line)
+    lines = precompile.SIGNATURES.read_text().splitlines()
+    (tmp_path / "list").write_text("\n".join(x for x in lines if "_add_runs" in x or "_add_piece" in x))
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache := tmp_path / "cache"))
     cache.mkdir()
     monkeypatch.setattr(precompile, "SIGNATURES", tmp_path / "list")
     monkeypatch.setattr(precompile, "code_folder", lambda: cache)
     monkeypatch.setattr(precompile, "num_threads", lambda: 4)
-    with precompile.compiling_ahead():
+    with precompile.compiling_ahead() as compile_the_rest:
+        compile_the_rest()
         next(thread for thread in threading.enumerate() if thread.name == "compiler").join()
     assert sorted(path.name.partition("-")[0] for path in cache.iterdir()) == [
         "ahead",
         "chain.hmm.tree_stats._add_runs",
+        "chain.nnet.ops.combine._add_piece",
     ]
     monkeypatch.delattr(precompile, "Workers")
     with precompile.compiling_ahead():
         pass
+
+
+def test_what_a_gpu_needs_before_training_comes_before_the_rest():
+    first, rest = map("".join, precompile.split_signatures())
+    assert all(name in first for name in ("banks:_match", "viterbi:_forward", ":_chunks", ":_write_batch"))
+    assert all(name in rest and name not in first for name in ("_cpu:", "chain.search.", "chain.lm."))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from chain.lang.prepare_lang import LangOptions, prepare_lang
 from chain.supervision.compiler import transcript_graph
 from chain.supervision.gmm_aligner import train_aligner
 from chain.supervision.viterbi import ACOUSTIC_SCALE, best_paths
+from cudamatrix import threads
 
 LEXICON = [
     ("at", "a t"),
@@ -86,9 +87,10 @@ def test_the_lattice_holds_the_best_path_and_grows_with_its_beam(lang):
 
 def test_the_model_does_not_depend_on_the_number_of_threads(lang, monkeypatch):
     utterances, spans = list(corpus(lang, 4, 0.2)), []
-    for threads in (1, 3):
-        for module in ("chain.hmm.gmm", "chain.supervision.gmm_aligner"):
-            monkeypatch.setattr(f"{module}.num_threads", lambda threads=threads: threads)
+    pool = threads._Pool(2)
+    monkeypatch.setattr(threads, "_pool", lambda: pool)
+    for count in (1, 3):
+        monkeypatch.setattr(threads, "num_threads", lambda count=count: count)
         aligner = trained(lang, utterances)
         found = (
             aligner.align(transcript_graph(lang, w.tolist()), [frames], 20) for w, frames, *_ in utterances
