@@ -334,7 +334,7 @@ class _Cuda(_Cpu):
                 scratch.append(tensor := torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self._device))
                 return self._array(tensor).reshape(shape)
 
-            workspace = Workspace(need, self._array(memory), allocate)
+            workspace = Workspace(self._gpu, need, self._array(memory), allocate)
             workspace.run(partial(method, loss, *first, workspace.allocate, *map(self._array, tensors)))
 
         key = object() if memory is None else (need, memory.data_ptr(), *addresses)

@@ -26,12 +26,16 @@ class Workspace:
     Until that is known there is none, and they come from `allocate`.
     """
 
-    def __init__(self, need: Need, memory: Array | None, allocate: Callable[..., Array]) -> None:
-        self._need, self._memory, self._allocate, self._used = need, memory, allocate, 0
+    def __init__(
+        self, device: Device, need: Need, memory: Array | None, allocate: Callable[..., Array]
+    ) -> None:
+        self._device, self._need, self._memory = device, need, memory
+        self._allocate, self._used = allocate, 0
 
     @classmethod
     def on(cls, device: Device, need: Need) -> Workspace:
-        return cls(need, None if need.size is None else device.empty(need.size, np.uint8), device.empty)
+        memory = None if need.size is None else device.empty(need.size, np.uint8)
+        return cls(device, need, memory, device.empty)
 
     def allocate(self, shape: Shape, dtype: type) -> Array:
         count = math.prod(shape) if isinstance(shape, tuple) else shape
@@ -46,9 +50,9 @@ class Workspace:
         function()
         self._need.size = self._used
 
-    def repeat(self, device: Device, function: Callable[[], object], *given: Array | float | None) -> None:
+    def repeat(self, function: Callable[[], object], *given: Array | float | None) -> None:
         """`Device.repeat`, for a function that the need fixes, with the `given` arrays and numbers."""
-        if not device.is_gpu:
+        if not (device := self._device).is_gpu:
             function()
         elif self._memory is None:
             self.run(function)

@@ -100,7 +100,7 @@ class DenominatorComputation:
 
     def _repeat(self, work: Callable[[], None], *given: Array | float) -> None:
         output = self._output
-        self._workspace.repeat(self._device, work, output.array, output.stride, self._lengths, *given)
+        self._workspace.repeat(work, output.array, output.stride, self._lengths, *given)
 
 
 def count_frames(output: CuMatrix, graph: DenominatorGraph, num_sequences: int) -> int:

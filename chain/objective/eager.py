@@ -156,4 +156,4 @@ def _repeat_denominator(objective: EagerObjective, *arrays: Array) -> None:
     output, device = objective.output, objective.output.device
     workspace = Workspace.on(device, objective.graph.need(device, objective.opts, objective.shape))
     work = partial(objective.run_denominator, workspace.allocate)
-    workspace.repeat(device, work, output.array, output.stride, *arrays)
+    workspace.repeat(work, output.array, output.stride, *arrays)

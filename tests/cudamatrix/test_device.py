@@ -113,14 +113,14 @@ def test_a_workspace_is_one_allocation_once_its_need_is_known(gpu):
         return gpu.empty(shape, dtype)
 
     def run():
-        workspace = Workspace(need, memory if need.size else None, allocate)
+        workspace = Workspace(gpu, need, memory if need.size else None, allocate)
 
         def work():
             asked.append("work")
             workspace.allocate(3, np.int32)
             gpu.fill_zero(workspace.allocate((5, 8), np.float64))
 
-        workspace.repeat(gpu, work)
+        workspace.repeat(work)
 
     for _ in range(4):
         memory.fill(1)
