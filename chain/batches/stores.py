@@ -39,7 +39,7 @@ class FeatureStore(RecordFile):
 
         def record(number: int, item: NetworkInput) -> tuple[tuple, bytes]:
             levels = np.empty(item.features.shape, _LEVEL)
-            scale = _quantize(np.ravel(item.features), levels.ravel())
+            scale = _quantize(np.asarray(item.features, np.float32).ravel(), levels.ravel())
             ivectors = np.empty((0, 0), "<f4") if item.ivectors is None else item.ivectors.astype("<f4")
             values = (number, *levels.shape, *ivectors.shape, item.ivector_period, scale)
             return values, levels.tobytes() + ivectors.tobytes()
@@ -87,7 +87,7 @@ def _quantize(values: np.ndarray, levels: np.ndarray) -> np.float32:
     """Fill `levels`, and return their scale. It is one call, since the threads that make `values` keep
     taking the interpreter.
     """
-    bits, largest = values.view(np.int32), np.int32(0)  # they sort as magnitudes do, and in vectors
+    bits, largest = values.view(np.int32), np.int32(0)  # the largest integer is found in vectors
     for i in range(len(bits)):
         largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
     scale = np.float32(np.int32(largest).view(np.float32) / np.float32(_TOP_LEVEL)) or np.float32(1)

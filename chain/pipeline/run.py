@@ -90,9 +90,9 @@ class Run:
         return DenominatorGraph.read(path, nnet.dim("output"))
 
     def load_kernels(self, nnet: Nnet, graph: DenominatorGraph, size: int, factor: int) -> None:
-        """Start to compile the GPU's kernels for `train_model`, which knows what to do if memory is short."""
+        """Start to compile the GPU's kernels for `train_model`. Faults are left to it: its shapes differ."""
         if self.device.is_gpu and not self._checkpoint.exists():
-            with suppress(*self.device.out_of_memory):
+            with suppress(Exception):
                 load_kernels(nnet, graph, self.opts, self.device, size, factor)
             gc.collect()
 

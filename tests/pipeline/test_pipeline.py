@@ -81,6 +81,7 @@ def test_a_pronunciation_that_the_transducer_lacks_is_refused_though_no_one_says
 def test_kernels_begin_to_compile_before_training(
     gpu, tiny_corpus, tmp_path, monkeypatch, is_short_of_memory
 ):
+    """Faults there are dropped, so nothing else would show that it no longer works."""
     loaded, load_kernels = [], Trainer.load_kernels
 
     def load(*given):
