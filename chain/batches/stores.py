@@ -87,7 +87,8 @@ def _quantize(values: np.ndarray, levels: np.ndarray) -> np.float32:
     """Fill `levels`, and return their scale. It is one call, since the threads that make `values` keep
     taking the interpreter.
     """
-    bits, largest = values.view(np.int32), np.int32(0)  # the largest integer is found in vectors
+    # Without the sign, a float's bits sort as its magnitude does, and Numba vectorises a maximum of integers.
+    bits, largest = values.view(np.int32), np.int32(0)
     for i in range(len(bits)):
         largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
     scale = np.float32(np.int32(largest).view(np.float32) / np.float32(_TOP_LEVEL)) or np.float32(1)

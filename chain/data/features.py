@@ -77,7 +77,8 @@ class RawFeatures:
     def network_inputs(self, front_end: FrontEnd) -> Iterator[NetworkInput]:
         """In the order of `utterances`."""
         stats = self._speaker_stats if front_end.cmvn.mode == "speaker" else {}
-        threads = num_threads() if isinstance(front_end.ivectors, IvectorExtractor) else _NORMALISERS
+        extracts = isinstance(front_end.ivectors, IvectorExtractor)
+        threads = num_threads() if extracts else min(num_threads(), _NORMALISERS)
 
         def make(u: Utterance) -> NetworkInput:
             return network_input(u, self[u.key], front_end, stats.get(u.speaker))

@@ -26,7 +26,7 @@ from chain.feat.ivector import POSTERIOR_SCALE
 from chain.feat.ivector_model import IvectorModel, SpliceOptions, project
 from chain.feat.ivector_ubm import Ubm
 from cudamatrix.jit import jit
-from cudamatrix.threads import one_blas_thread, parallel_for
+from cudamatrix.threads import for_each, one_blas_thread
 
 _SPLICE, _CMVN = SpliceOptions(3, 3), OnlineCmvnOptions()
 _PCA_DIM, _SUBSAMPLE = 40, 2
@@ -81,11 +81,10 @@ def _in_blocks(size: int, function: Callable[[slice], Any]) -> list[Any]:
     count = min(size, _BLOCKS)
     results: list[Any] = [None] * count
 
-    def some(start: int, stop: int) -> None:
-        for block in range(start, stop):
-            results[block] = function(slice(size * block // count, size * (block + 1) // count))
+    def one(block: int) -> None:
+        results[block] = function(slice(size * block // count, size * (block + 1) // count))
 
-    parallel_for(count, some)
+    for_each(count, one)
     return results
 
 

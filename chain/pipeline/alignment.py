@@ -30,7 +30,7 @@ from chain.pipeline.run import Run
 from chain.supervision.compiler import SupervisionCompiler, transcript_graph
 from chain.supervision.gmm_aligner import GmmAligner, train_aligner
 from chain.supervision.phone_lattice import PhoneAlignment
-from cudamatrix.threads import one_blas_thread
+from cudamatrix.threads import num_threads, one_blas_thread
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _by_mixtures(run: Run, corpus: Corpus, recipe: Recipe) -> Iterator[PhoneAlig
     sample = shuffled[: np.searchsorted(lengths[shuffled].cumsum(), _TRAINING_FRAMES) + 1]
     sample = sample[np.argsort(np.maximum(lengths[sample], _SHORT_FRAMES), kind="stable")]
     transcripts = [corpus.word_ids(number) for number in sample]
-    frames = [*ordered_map(cepstra, sample, _READERS, len(sample))]
+    frames = [*ordered_map(cepstra, sample, min(num_threads(), _READERS), len(sample))]
     aligner = train_aligner(corpus.lang, transcripts, frames, recipe.flat_start_epochs)
 
     groups = (list(group) for _, group in itertools.groupby(corpus.clean_numbers, corpus.source_key))

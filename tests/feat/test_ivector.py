@@ -111,9 +111,9 @@ def test_training_finds_what_tells_speakers_apart(trained):
 def test_training_is_the_same_with_any_number_of_threads(trained, tmp_path, monkeypatch):
     def backwards(count, function):
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(lambda block: function(block, block + 1), reversed(range(count))))
+            list(pool.map(function, reversed(range(count))))
 
-    monkeypatch.setattr("chain.feat.ivector_training.parallel_for", backwards)
+    monkeypatch.setattr("chain.feat.ivector_training.for_each", backwards)
     train_ivector_extractor(speakers(100, seed=1)[0]).write(tmp_path)
     for path in trained.folder.iterdir():
         assert path.read_bytes() == (tmp_path / path.name).read_bytes()
